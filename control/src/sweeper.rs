@@ -1,0 +1,108 @@
+//! Does what falls due with time: ends holds, pauses idle sandboxes, notices lost workers, and forgets what is old.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hatchway_api::event::EventKind;
+use hatchway_api::internal::report_interval;
+use hatchway_api::now;
+use hatchway_api::peer::ReceiverRole;
+use hatchway_api::webhook::Ask;
+use hatchway_node::metrics;
+use hatchway_policy::route::State;
+use hatchway_policy::{SandboxId, Time};
+use prometheus::{IntGaugeVec, register_int_gauge_vec};
+use tokio::time::{Instant, timeout};
+
+use crate::Control;
+use crate::failure::Outcome;
+use crate::store::{Happening, ReceiverRow};
+
+const TICK: Duration = Duration::from_secs(1);
+const FLEET_EVERY: Duration = Duration::from_secs(5);
+const FORGET_EVERY: Duration = Duration::from_secs(300);
+const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(30);
+/// After a start, receivers have this long to come back and report before their silence means anything.
+const SETTLING: Duration = Duration::from_secs(15);
+
+metrics! {
+    RECEIVERS: IntGaugeVec = register_int_gauge_vec!(
+        "hatchway_receivers", "Proxies and workers, by whether they follow the feed.", &["role", "state"]
+    );
+}
+
+/// Each step logs its own failure, and is tried again at the next tick.
+pub async fn run(control: Arc<Control>) {
+    let started = now();
+    let (mut next_fleet, mut next_forget) = (Instant::now(), Instant::now());
+    loop {
+        _ = control.advance_rotation().await;
+        _ = sandboxes(&control, started).await;
+        if Instant::now() >= next_fleet {
+            next_fleet = Instant::now() + FLEET_EVERY;
+            _ = fleet(&control, started).await;
+        }
+        if Instant::now() >= next_forget {
+            next_forget = Instant::now() + FORGET_EVERY;
+            _ = forget(&control).await;
+        }
+        _ = timeout(TICK, control.sweep.notified()).await;
+    }
+}
+
+async fn sandboxes(control: &Arc<Control>, started: Time) -> Outcome<()> {
+    let due = control.store.read().await?.sandboxes_due(now()).await?;
+    for id in due {
+        sandbox(control, &id, started).await?;
+    }
+    Ok(())
+}
+
+async fn sandbox(control: &Arc<Control>, id: &SandboxId, started: Time) -> Outcome<()> {
+    let mut tx = control.store.write().await?;
+    let Some(mut row) = tx.sandbox(id).await?.filter(|row| row.due() <= now()) else { return Ok(()) };
+    let (State::Running, Some(idle), Some(launch)) = (row.state, row.idle, &row.current) else {
+        row.retire(&mut tx, "control", State::Paused).await?;
+        return Ok(tx.commit().await?);
+    };
+    let activity = tx.activity(&row.identity.uid).await?;
+    // The proxies could not report while control was down, and report a little late at the best of times.
+    let used = activity.last_request.max(activity.last_byte).unwrap_or_default().max(launch.since).max(started);
+    let idle_at = used + idle + report_interval(row.idle) + TICK;
+    let is_idle = now() >= idle_at;
+    row.next_idle_check = if is_idle { now() + PAUSE_AGAIN_AFTER } else { idle_at };
+    tx.put_sandbox(&row).await?;
+    tx.commit().await?;
+    if is_idle {
+        let control = control.clone();
+        tokio::spawn(async move { control.ask(Ask::Pause, &row, None).await });
+    }
+    Ok(())
+}
+
+async fn fleet(control: &Control, started: Time) -> Outcome<()> {
+    let receivers = control.store.read().await?.receivers("", u64::MAX).await?;
+    for role in ReceiverRole::ALL {
+        for (state, connected) in [("connected", true), ("silent", false)] {
+            let count =
+                receivers.iter().filter(|row| row.peer.role == *role && row.is_connected() == connected).count();
+            RECEIVERS.with_label_values(&[role.as_str(), state]).set(count as i64);
+        }
+    }
+    let is_lost = |row: &ReceiverRow| row.peer.role == ReceiverRole::Netgtw && !row.lost && !row.is_connected();
+    for seen in receivers.iter().filter(|row| is_lost(row) && now() > started + SETTLING) {
+        let mut tx = control.store.write().await?;
+        if let Some(row) = tx.receiver(&seen.peer.name).await?.filter(is_lost) {
+            tx.note("control", Happening::new(EventKind::WorkerLost).about(&row.peer.name)).await?;
+            tx.put_receiver(&ReceiverRow { lost: true, ..row }).await?;
+            tx.commit().await?;
+        }
+    }
+    Ok(())
+}
+
+async fn forget(control: &Control) -> Outcome<()> {
+    let mut tx = control.store.write().await?;
+    tx.forget_expired().await?;
+    Ok(tx.commit().await?)
+}

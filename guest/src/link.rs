@@ -1,0 +1,124 @@
+//! Greets a gateway, and serves its link.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use hatchway_policy::Execution;
+use hatchway_tunnel::Broken;
+use hatchway_tunnel::connection::{self, Pings};
+use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
+use hatchway_tunnel::open::{GatewayCall, Incoming};
+use hatchway_tunnel::signal::{Listener, Signal};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::carry;
+use crate::parked::Parked;
+
+pub const GREETING_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Guest {
+    /// The execution that it last served, and the link that it did so on, which ends when this is replaced.
+    serving: Mutex<Option<(Execution, DropGuard)>>,
+    pub parked: Parked,
+}
+
+impl Guest {
+    pub async fn serve(self: Arc<Self>, mut socket: impl AsyncRead + AsyncWrite + Unpin) -> Result<(), Broken> {
+        let last_served = self.serving.lock().as_ref().map(|(execution, _)| execution.sandbox.clone());
+        hello::write(&mut socket, &GuestHello { last_served }).await?;
+        let host: HostHello = timeout(GREETING_LIMIT, hello::read(&mut socket)).await.map_err(|_| Broken::Silent)??;
+        let replaced = self.become_execution(host.execution)?;
+        hello::write(&mut socket, &Welcome {}).await?;
+
+        let link = Arc::new(Link::default());
+        let unclaimed = self.parked.ids();
+        let serving =
+            connection::serve(connection::read_ahead(socket), Pings::OnlyAnswer, |call| self.answer(call, &link));
+        // Timed from here, and not from the park: the sandbox may have been frozen in between.
+        let expiry = async {
+            sleep(host.hold).await;
+            if !link.is_draining() {
+                self.parked.reset(&unclaimed);
+            }
+            replaced.cancelled().await;
+        };
+        tokio::select! {
+            ended = serving => ended,
+            () = expiry => Ok(()),
+            () = replaced.cancelled() => Ok(()),
+        }
+    }
+
+    /// Ends the link before. The token is cancelled when this one is replaced in its turn.
+    fn become_execution(&self, execution: Execution) -> Result<CancellationToken, Broken> {
+        let mut serving = self.serving.lock();
+        match &*serving {
+            // A fork: the parked streams are the original's.
+            Some((last, _)) if last.sandbox != execution.sandbox => self.parked.reset(&self.parked.ids()),
+            // A worker that has not heard of its retirement must not take the guest back from its successor.
+            Some((last, _)) if last.generation > execution.generation => return Err(Broken::Reset),
+            _ => {}
+        }
+        let replaced = CancellationToken::new();
+        *serving = Some((execution, replaced.clone().drop_guard()));
+        Ok(replaced)
+    }
+
+    fn answer(self: &Arc<Self>, mut call: Incoming, link: &Arc<Link>) {
+        match call.read() {
+            Some(GatewayCall::Open(open)) => match open.resume {
+                None => drop(tokio::spawn(carry::open(self.clone(), call, open, link.seat()))),
+                Some(resume) => self.parked.claim(call, open, resume, link.seat()),
+            },
+            Some(GatewayCall::Drain) => {
+                link.draining.store(true, Ordering::Release);
+                link.signal.raise();
+                let link = link.clone();
+                tokio::spawn(async move {
+                    link.seats.closed().await;
+                    call.answer(&());
+                });
+            }
+            None => {}
+        }
+    }
+}
+
+#[derive(Default)]
+struct Link {
+    draining: AtomicBool,
+    signal: Arc<Signal>,
+    /// Has one receiver for each tunnel.
+    seats: watch::Sender<()>,
+}
+
+impl Link {
+    fn seat(self: &Arc<Self>) -> Seat {
+        Seat { link: self.clone(), listener: self.signal.listen(), _counted: self.seats.subscribe() }
+    }
+
+    fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::Acquire)
+    }
+}
+
+/// One tunnel's place on a link. A drain is confirmed when none is left.
+pub struct Seat {
+    link: Arc<Link>,
+    listener: Listener,
+    _counted: watch::Receiver<()>,
+}
+
+impl Seat {
+    /// Also has the task woken when that changes.
+    pub fn is_draining(&mut self, cx: &std::task::Context<'_>) -> bool {
+        self.listener.raised(cx);
+        self.link.is_draining()
+    }
+}

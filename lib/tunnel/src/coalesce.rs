@@ -1,0 +1,121 @@
+//! Gathers the frames of many tunnels into one write.
+//!
+//! h2 flushes after every DATA frame. Here a flush does nothing, and the connection's task writes everything out
+//! once the other ready tasks have had their turn. There is no timer, so a lone request does not wait.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// Past this, gathering more saves nothing and only adds delay.
+const ENOUGH: usize = crate::CHUNK;
+
+/// One clone goes to h2, and the connection's task keeps the other for [`Coalesced::poll_send`].
+pub struct Coalesced<T>(Arc<Mutex<Gathered<T>>>);
+
+struct Gathered<T> {
+    io: T,
+    bytes: Vec<u8>,
+    written: usize,
+    turn: Turn,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Turn {
+    Idle,
+    Gathering,
+    Sending,
+}
+
+impl<T: AsyncWrite + Unpin> Coalesced<T> {
+    pub fn new(io: T) -> Self {
+        Self(Arc::new(Mutex::new(Gathered { io, bytes: Vec::new(), written: 0, turn: Turn::Idle })))
+    }
+
+    /// To be called at the end of each poll of the connection.
+    pub fn poll_send(&self, cx: &mut Context<'_>) -> io::Result<()> {
+        let mut gathered = self.0.lock();
+        match gathered.turn {
+            Turn::Idle => {}
+            Turn::Gathering => {
+                gathered.turn = Turn::Sending;
+                cx.waker().wake_by_ref();
+            }
+            Turn::Sending => {
+                if gathered.poll_write_out(cx)?.is_ready() && Pin::new(&mut gathered.io).poll_flush(cx)?.is_ready() {
+                    gathered.turn = Turn::Idle;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<T: AsyncWrite + Unpin> Gathered<T> {
+    fn poll_write_out(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while self.written < self.bytes.len() {
+            match ready!(Pin::new(&mut self.io).poll_write(cx, &self.bytes[self.written..]))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.written += written,
+            }
+        }
+        self.bytes.clear();
+        self.written = 0;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T> Clone for Coalesced<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Coalesced<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0.lock().io).poll_read(cx, buf)
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Coalesced<T> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut gathered = self.0.lock();
+        if gathered.bytes.len() >= ENOUGH {
+            ready!(gathered.poll_write_out(cx))?;
+        }
+        if gathered.turn == Turn::Idle {
+            gathered.turn = Turn::Gathering;
+        }
+        let before = gathered.bytes.len();
+        for buf in bufs {
+            gathered.bytes.extend_from_slice(buf);
+        }
+        Poll::Ready(Ok(gathered.bytes.len() - before))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut gathered = self.0.lock();
+        ready!(gathered.poll_write_out(cx))?;
+        Pin::new(&mut gathered.io).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,52 @@
+//! Tunnels: HTTP/2 streams that each carry one connection's bytes, and can be parked and resumed under it.
+//!
+//! Start at [`stream`], the end of a tunnel that all three hops hold. [`relay`] moves bytes between two of them and
+//! [`splice`] between one and a socket. [`open`] has the messages, and [`connection`] the HTTP/2 beneath them.
+
+pub mod coalesce;
+pub mod connection;
+pub mod hello;
+mod inbox;
+pub mod open;
+pub mod relay;
+pub mod signal;
+pub mod socket;
+pub mod splice;
+pub mod stream;
+pub mod unix;
+
+pub use stream::{Credit, Ending, Stream};
+
+/// Opens every connection between parts. Messages within one version only gain optional fields.
+pub const VERSION: u32 = 1;
+
+/// How many bytes one hop may send on a tunnel before the next has passed them on.
+pub const WINDOW: usize = 256 * 1024;
+
+/// The most that an end holds for a socket that is not reading: its own window and the gateway's.
+pub const MAX_BACKLOG: usize = 2 * WINDOW;
+
+/// The largest frame, and the most that is read from a socket at once.
+pub const CHUNK: usize = 64 * 1024;
+
+/// Tunnels on one connection. Their windows add up to half of its own, so stalled ones cannot block the rest.
+pub const MAX_TUNNELS: usize = 4096;
+
+/// Why a tunnel or a connection cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Broken {
+    #[error(transparent)]
+    Http2(#[from] h2::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("the peer sent a message that cannot be read")]
+    Garbled,
+    #[error("the peer does not speak version {VERSION} of the tunnel protocol")]
+    Version,
+    #[error("the peer sent more than two windows while parking")]
+    Overflow,
+    #[error("the peer stopped answering pings")]
+    Silent,
+    #[error("the tunnel was reset")]
+    Reset,
+}

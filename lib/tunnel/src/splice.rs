@@ -1,0 +1,157 @@
+//! Joins a stream to a socket, as the guest does for an app and the proxy for a WebSocket.
+
+use std::cell::RefCell;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Sleep, sleep};
+
+use crate::{CHUNK, Ending, Stream};
+
+/// How long the last bytes of a socket that has failed are given to reach the other end.
+const LINGER: Duration = Duration::from_secs(5);
+
+thread_local! {
+    /// Shared, so that an idle stream has no buffer of its own.
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
+}
+
+#[derive(Debug)]
+pub struct Splice<T> {
+    socket: T,
+    /// Read from the socket and not yet sent. It stays here across a park.
+    outgoing: Bytes,
+    /// Goes to the socket ahead of the stream's bytes.
+    first: Bytes,
+    writing: Writing,
+    linger: Option<Pin<Box<Sleep>>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Writing {
+    Flushed,
+    Unflushed,
+    Shut,
+    Failed,
+}
+
+/// How a splice ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Spliced {
+    /// The socket has been given all that the peer sent, and end-of-file.
+    Whole,
+    /// The peer's socket failed or the tunnel broke. The socket has been given what arrived, and no end-of-file.
+    CutShort,
+    SocketFailed,
+}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Splice<T> {
+    pub fn new(socket: T) -> Self {
+        Self::with_read_ahead(socket, Bytes::new(), Bytes::new())
+    }
+
+    /// For a socket and a stream that were read past the point where the splice begins.
+    pub fn with_read_ahead(socket: T, from_socket: Bytes, from_stream: Bytes) -> Self {
+        Self { socket, outgoing: from_socket, first: from_stream, writing: Writing::Flushed, linger: None }
+    }
+
+    pub fn into_socket(self) -> T {
+        self.socket
+    }
+
+    /// Moves what can be moved. The caller pumps the stream first. While the stream is parked this goes on delivering
+    /// its backlog, and reads nothing.
+    pub fn poll(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<Spliced> {
+        match stream.peer_end() {
+            Some(Ending::Park) => stream.park(),
+            Some(ending @ (Ending::Close | Ending::Abort)) => stream.end(ending),
+            Some(Ending::Eof) | None => {}
+        }
+        if let Poll::Ready(Err(_)) = self.poll_deliver(stream, cx) {
+            self.writing = Writing::Failed;
+        }
+        // A socket that fails a write may still have something to say, such as why. Reading it ends this half.
+        if self.writing == Writing::Failed {
+            stream.discard();
+            if self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).as_mut().poll(cx).is_ready() {
+                stream.reset();
+            }
+        }
+        _ = self.poll_collect(stream, cx);
+
+        if stream.has_tunnel() || stream.parked().is_some() {
+            return Poll::Pending;
+        }
+        match (self.writing, stream.peer_end()) {
+            (Writing::Failed, _) => Poll::Ready(Spliced::SocketFailed),
+            (Writing::Shut, _) => Poll::Ready(Spliced::Whole),
+            (Writing::Flushed, Some(Ending::Abort | Ending::Park)) if self.delivered(stream) => {
+                Poll::Ready(Spliced::CutShort)
+            }
+            _ => Poll::Pending,
+        }
+    }
+
+    fn delivered(&self, stream: &Stream) -> bool {
+        self.first.is_empty() && stream.front().is_empty()
+    }
+
+    fn poll_deliver(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while self.writing != Writing::Failed && !self.delivered(stream) {
+            let next = if self.first.is_empty() { stream.front() } else { &self.first };
+            match ready!(Pin::new(&mut self.socket).poll_write(cx, next))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written if self.first.is_empty() => drop(stream.take(written)),
+                written => self.first.advance(written),
+            }
+            self.writing = Writing::Unflushed;
+        }
+        if self.writing == Writing::Unflushed {
+            ready!(Pin::new(&mut self.socket).poll_flush(cx))?;
+            self.writing = Writing::Flushed;
+        }
+        if self.writing == Writing::Flushed && matches!(stream.peer_end(), Some(Ending::Eof | Ending::Close)) {
+            ready!(Pin::new(&mut self.socket).poll_shutdown(cx))?;
+            self.writing = Writing::Shut;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_collect(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<()> {
+        while stream.can_send() {
+            if self.outgoing.is_empty() {
+                let ending = match ready!(self.poll_read(cx)) {
+                    Ok(bytes) if !bytes.is_empty() => {
+                        self.outgoing = bytes;
+                        continue;
+                    }
+                    // A failed write has consumed the reset, after which a read shows a false end-of-file.
+                    Ok(_) if self.writing != Writing::Failed => Ending::Eof,
+                    _ => Ending::Abort,
+                };
+                stream.end(ending);
+                if stream.can_send() {
+                    stream.reset();
+                }
+            } else {
+                let room = ready!(stream.poll_room(cx, self.outgoing.len()));
+                if room.and_then(|room| stream.send(self.outgoing.split_to(room))).is_err() {
+                    stream.reset();
+                }
+            }
+        }
+        Poll::Ready(())
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut buf = ReadBuf::new(scratch);
+            ready!(Pin::new(&mut self.socket).poll_read(cx, &mut buf))?;
+            Poll::Ready(Ok(Bytes::copy_from_slice(buf.filled())))
+        })
+    }
+}

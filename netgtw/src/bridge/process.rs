@@ -1,0 +1,40 @@
+//! What the kernel says of a process.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use hatchway_policy::process::ProcessIdentity;
+use procfs::ProcError;
+use procfs::process::Process;
+
+pub fn identify(pid: i32) -> io::Result<ProcessIdentity> {
+    let read = || {
+        // The handle stays with this process even if its id is given to another, and then fails to read.
+        let process = Process::new(pid)?;
+        let executable = std::fs::metadata(format!("/proc/{pid}/exe"))?;
+        Ok(ProcessIdentity {
+            boot_id: procfs::sys::kernel::random::boot_id()?,
+            pid,
+            user: process.status()?.euid,
+            start_time: process.stat()?.starttime,
+            executable_device: executable.dev(),
+            executable_inode: executable.ino(),
+        })
+    };
+    read().map_err(|error| match error {
+        ProcError::PermissionDenied(_) => io::ErrorKind::PermissionDenied.into(),
+        ProcError::NotFound(_) => io::ErrorKind::NotFound.into(),
+        error => io::Error::other(error),
+    })
+}
+
+/// Whether it runs the file at `path`, or the one that was there when it started.
+pub fn runs(process: &ProcessIdentity, path: &Path) -> bool {
+    let is_that_file = std::fs::metadata(path)
+        .is_ok_and(|file| (file.dev(), file.ino()) == (process.executable_device, process.executable_inode));
+    is_that_file
+        || std::fs::read_link(format!("/proc/{}/exe", process.pid)).is_ok_and(|link| {
+            link.to_str().and_then(|link| link.strip_suffix(" (deleted)")).is_some_and(|was| Path::new(was) == path)
+        })
+}

@@ -1,0 +1,133 @@
+//! One generation of one sandbox: its activation state, its leases and its link.
+
+use std::sync::{Arc, Weak};
+
+use arc_swap::ArcSwap;
+use hatchway_api::event::EventKind;
+use hatchway_api::execution::Drained;
+use hatchway_api::internal::{Incident, path};
+use hatchway_node::Node;
+use hatchway_policy::admission::{ActivationState, Permit, Selected};
+use hatchway_policy::process::{Expected, Pins, Unverified};
+use hatchway_policy::record::{Record, RecordState};
+use hatchway_policy::{Purpose, Rejection};
+use hatchway_tunnel::open::{News, Notice};
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::bridge::process;
+use crate::lease::{Epoch, Phase};
+use crate::link::{self, Greeted, Link};
+use crate::manager::tell;
+
+pub struct Gateway {
+    node: Arc<Node>,
+    own: ArcSwap<Own>,
+    pub epoch: Arc<Epoch>,
+    /// Held while a link is being made, so that opens share one.
+    link: Mutex<Option<Arc<Link>>>,
+    pub drained: OnceCell<Drained>,
+}
+
+/// Its own copy, apart from the manager's.
+struct Own {
+    activation: ActivationState,
+    record: Record,
+    pins: Pins,
+}
+
+impl Gateway {
+    pub fn new(node: Arc<Node>, record: Record, pins: Pins) -> Arc<Self> {
+        let own = ArcSwap::from_pointee(Own { activation: (&record).into(), record, pins });
+        Arc::new(Self { node, own, epoch: Arc::default(), link: Mutex::default(), drained: OnceCell::new() })
+    }
+
+    pub fn record(&self) -> Record {
+        self.own.load().record.clone()
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.own.load().activation.execution.generation
+    }
+
+    pub fn admit(&self, selected: Selected<'_>, asked: Purpose) -> Result<Permit, Rejection> {
+        self.own.load().activation.admit(selected, asked, &self.node.trust().rules.policy)
+    }
+
+    /// Whether a tunnel's port is still open.
+    pub fn still_allows(&self, purpose: Purpose) -> bool {
+        self.own.load().activation.profile.allows(&self.node.trust().rules.policy, purpose).is_ok()
+    }
+
+    /// Takes a newer version of its generation's record, and new pins if there are any.
+    pub fn follow(&self, record: &Record, pins: Option<Pins>) {
+        let before = self.own.load_full();
+        let pins = pins.unwrap_or_else(|| before.pins.clone());
+        self.own.store(Arc::new(Own { activation: record.into(), record: record.clone(), pins }));
+        if record.execution.attempt != before.record.execution.attempt {
+            let notice = self.notice(News::Attempt(record.execution.attempt));
+            self.epoch.sessions().iter().for_each(|session| session.notify(notice.clone()));
+        }
+        match record.state {
+            RecordState::Retired => self.epoch.advance(Phase::Cancelled),
+            _ => self.epoch.recheck(),
+        }
+    }
+
+    pub fn notice(&self, news: News) -> Notice {
+        Notice { sandbox: self.own.load().record.execution.sandbox.id.clone(), generation: self.generation(), news }
+    }
+
+    /// The link, made anew through every check if the last has broken. Tunnels never pass from one to the next.
+    pub async fn link(self: &Arc<Self>) -> Result<Arc<Link>, Unverified> {
+        let mut held = self.link.lock().await;
+        if let Some(link) = held.as_ref().filter(|link| link.is_alive()) {
+            return Ok(link.clone());
+        }
+        let own = self.own.load_full();
+        let making = async {
+            if own.record.state != RecordState::Active {
+                return Err(Unverified::Unreachable);
+            }
+            Ok(link::establish(&own.record, Expected::Same(&own.pins)).await.map_err(|refused| refused.reason)?.1)
+        };
+        let greeted = tokio::select! {
+            biased;
+            () = self.epoch.reached(Phase::Draining) => Err(Unverified::Unreachable),
+            greeted = making => greeted,
+        };
+        Ok(held.insert(self.start(greeted?)).clone())
+    }
+
+    /// Takes the link that was made to verify the installation.
+    pub async fn adopt(self: &Arc<Self>, greeted: Option<Greeted>) {
+        *self.link.lock().await = greeted.map(|greeted| self.start(greeted));
+    }
+
+    fn start(self: &Arc<Self>, greeted: Greeted) -> Arc<Link> {
+        let gateway = Arc::downgrade(self);
+        Arc::new(greeted.start(move || Self::report_loss(&gateway)))
+    }
+
+    fn report_loss(gateway: &Weak<Self>) {
+        let Some(gateway) = gateway.upgrade().filter(|gateway| gateway.epoch.phase() == Phase::Open) else { return };
+        let own = gateway.own.load();
+        let lives = process::identify(own.pins.vmm.pid).is_ok_and(|found| found == own.pins.vmm);
+        let kind = if lives { EventKind::LinkLost } else { EventKind::VmmExited };
+        let (sandbox, generation) = (own.record.execution.sandbox.id.clone(), gateway.generation());
+        hatchway_node::limited!(warn, %sandbox, generation, %kind, "the link to a guest ended");
+        tell(&gateway.node, path::INCIDENT, Incident { sandbox, generation, kind });
+    }
+
+    pub async fn current_link(&self) -> Option<Arc<Link>> {
+        self.link.lock().await.clone().filter(|link| link.is_alive())
+    }
+
+    /// When this returns, no further byte is relayed in either direction.
+    pub async fn close(&self) {
+        self.epoch.advance(Phase::Cancelled);
+        self.epoch.vacated().await;
+        if let Some(link) = self.link.lock().await.take() {
+            link.close().await;
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Accepts clients' connections, and serves HTTP/1.1 or HTTP/2 on each.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hatchway_node::listen;
+use hatchway_tunnel::coalesce::Coalesced;
+use hatchway_tunnel::socket::Socket;
+use hatchway_tunnel::{CHUNK, WINDOW};
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use crate::body::ResponseBody;
+use crate::visit::{ClientIo, Transport, Visit, linger};
+use crate::{Core, dispatch};
+
+const MOST_STREAMS: u32 = 1024;
+/// The most request body that one HTTP/2 connection can have waiting.
+const CONNECTION_WINDOW: u32 = 16 << 20;
+const GOODBYE_LIMIT: Duration = Duration::from_secs(5);
+
+pub async fn serve(core: Arc<Core>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+    loop {
+        let (tcp, client) = listen::accept(&listener).await;
+        tokio::spawn(connection(core.clone(), tcp, client.ip(), tls.clone()));
+        // All cores share the listener, and this lets a less busy one take the next.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn connection(core: Arc<Core>, tcp: TcpStream, client: IpAddr, tls: Option<TlsAcceptor>) {
+    let socket = Socket::new(tcp);
+    let Some(tls) = tls else { return serve_http1(Transport::Left(socket), Visit::new(core, client, "http")).await };
+    let handshake =
+        Box::pin(timeout(core.proxy.settings.head_timeout, tls.accept(socket).map(|tls| tls.map(Box::new))));
+    let Ok(Ok(stream)) = handshake.await else { return };
+    let visit = Visit::new(core, client, "https");
+    if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
+        Box::pin(serve_http2(Transport::Right(stream), visit)).await;
+    } else {
+        serve_http1(Transport::Right(stream), visit).await;
+    }
+}
+
+fn service(
+    visit: Arc<Visit>,
+) -> impl Service<Request<Incoming>, Response = Response<ResponseBody>, Error = Infallible, Future: Send + 'static> + Unpin
+{
+    service_fn(move |request| dispatch::respond(request, visit.serve()).map(Ok))
+}
+
+async fn serve_http1(transport: Transport, visit: Arc<Visit>) {
+    let settings = &visit.core.proxy.settings;
+    let max_head = settings.max_head as usize;
+    let mut http = http1::Builder::new();
+    http.max_header_size(max_head).max_buf_size(max_head.max(CHUNK) + 4096).header_read_timeout(None);
+    let io = TokioIo::new(ClientIo::new(transport, visit.clone()));
+    let mut connection = http.serve_connection(io, service(visit.clone())).with_upgrades();
+
+    // hyper's own timeout cannot tell a slow head from an idle connection, and sets a timer for every request.
+    let (mut idle, mut head) = (pin!(sleep(settings.keep_alive)), None);
+    let mut rested = visit.at_rest();
+    let ended = poll_fn(|cx| {
+        if let Poll::Ready(ended) = connection.poll_unpin(cx) {
+            return Poll::Ready(Some(ended));
+        }
+        let head_of = visit.at_rest().filter(|_| visit.is_in_head());
+        head.take_if(|(request, _)| Some(*request) != head_of);
+        let late = head_of.is_some_and(|request| {
+            head.get_or_insert_with(|| (request, Box::pin(sleep(settings.head_timeout)))).1.poll_unpin(cx).is_ready()
+        });
+        if late || is_idle(&visit, idle.as_mut(), &mut rested, cx) { Poll::Ready(None) } else { Poll::Pending }
+    })
+    .await;
+
+    // Absent after an upgrade. If a response was cut short, the socket is dropped as it is, which resets it.
+    let Some(parts) = connection.into_parts() else { return };
+    let mut io = parts.io.into_inner();
+    match ended {
+        Some(Err(error)) if !error.is_parse() => return,
+        None if !parts.read_buf.is_empty() => {
+            io.refuse(StatusCode::BAD_REQUEST, "the request's head did not arrive in time")
+        }
+        _ => {}
+    }
+    let goodbye = async {
+        if io.shutdown().await.is_ok() {
+            linger(io).await;
+        }
+    };
+    _ = Box::pin(timeout(GOODBYE_LIMIT, goodbye)).await;
+}
+
+async fn serve_http2(transport: Transport, visit: Arc<Visit>) {
+    let settings = &visit.core.proxy.settings;
+    let mut http = http2::Builder::new(TokioExecutor::new());
+    http.max_concurrent_streams(MOST_STREAMS)
+        .max_header_list_size(settings.max_head)
+        .initial_stream_window_size(4 * WINDOW as u32)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_send_buf_size(2 * CHUNK);
+    let io = Coalesced::new(transport);
+    let mut connection = pin!(http.serve_connection(TokioIo::new(io.clone()), service(visit.clone())));
+
+    // The first request must come as promptly as on HTTP/1.1.
+    let (mut idle, mut rested, mut leaving) = (pin!(sleep(settings.head_timeout)), visit.at_rest(), false);
+    poll_fn(|cx| {
+        if is_idle(&visit, idle.as_mut(), &mut rested, cx) {
+            if std::mem::replace(&mut leaving, true) {
+                return Poll::Ready(());
+            }
+            connection.as_mut().graceful_shutdown();
+            idle.as_mut().reset(Instant::now() + GOODBYE_LIMIT);
+            cx.waker().wake_by_ref();
+        }
+        let ended = connection.as_mut().poll(cx);
+        if io.poll_send(cx).is_err() { Poll::Ready(()) } else { ended.map(drop) }
+    })
+    .await;
+}
+
+/// Whether the timer has struck with no request made since it was set, when the connection had made `rested`.
+fn is_idle(visit: &Visit, mut timer: Pin<&mut Sleep>, rested: &mut Option<u64>, cx: &mut Context<'_>) -> bool {
+    while timer.as_mut().poll(cx).is_ready() {
+        let now = visit.at_rest();
+        if now.is_some() && *rested == now {
+            return true;
+        }
+        *rested = now;
+        timer.as_mut().reset(Instant::now() + visit.core.proxy.settings.keep_alive.max(Duration::from_secs(1)));
+    }
+    false
+}

@@ -1,0 +1,110 @@
+//! The L7 ingress. It checks every request, and then sends it down a tunnel to the selected execution.
+//!
+//! Start at `dispatch`, the path of a request. `grants` and `sandboxes` are what it is checked against, and are shared
+//! by the whole process. `pool` and `workers` are each core's own. `journey` is all that happens when there is no
+//! tunnel at hand, and `tether` watches over a stream for as long as it is open.
+
+mod accept;
+mod activity;
+mod body;
+mod certificate;
+mod dispatch;
+mod exchange;
+mod frames;
+mod grants;
+mod hold;
+mod journey;
+mod metrics;
+mod pool;
+mod refusal;
+mod renewal;
+mod rewrite;
+mod sandboxes;
+mod server;
+mod target;
+mod tether;
+mod upgrade;
+mod visit;
+mod workers;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hatchway_node::settings::duration;
+use hatchway_node::{Node, ReceiverSettings};
+use hatchway_policy::Time;
+use parking_lot::Mutex;
+
+pub use server::run;
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub receiver: ReceiverSettings,
+    /// Sandboxes are reached at <port>-<id>.<DOMAIN>
+    #[arg(long, value_parser = target::parse_domain)]
+    pub domain: String,
+    /// Where HTTPS is served
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:443")]
+    pub https: SocketAddr,
+    /// Also serve plain HTTP here, for loopback or for a load balancer that ends TLS
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<SocketAddr>,
+    /// The public certificate and its chain, in PEM. Read again when it changes
+    #[arg(long, value_name = "FILE")]
+    pub cert_file: PathBuf,
+    /// The public certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub key_file: PathBuf,
+    /// How many threads serve requests [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Log each request, with its sandbox and its token's id
+    #[arg(long)]
+    pub access_log: bool,
+    /// The largest head of a request or a response
+    #[arg(long, value_name = "BYTES", default_value_t = 64 * 1024)]
+    #[arg(value_parser = clap::value_parser!(u32).range(8192..=1 << 20))]
+    pub max_head: u32,
+    /// How long a request's head may take to arrive
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub head_timeout: Duration,
+    /// How long an app may take to begin its response, once it has the whole request
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    pub response_timeout: Duration,
+    /// How long a client's connection is kept with no request on it. Keep it above a load balancer's
+    #[arg(long, value_name = "TIME", default_value = "11m", value_parser = duration)]
+    pub keep_alive: Duration,
+    /// How long a request waits for a sandbox that is moving, starting or being woken
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub hold: Duration,
+    /// The most new requests that are held for one sandbox
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_held: usize,
+    /// The most grants that are cached: one for each credential, port and protocol in use
+    #[arg(long, value_name = "N", default_value_t = 500_000)]
+    pub max_grants: usize,
+}
+
+/// What all cores share.
+struct Proxy {
+    settings: Settings,
+    node: Arc<Node>,
+    /// Where calls to control are made from, so that they never compete with requests.
+    background: tokio::runtime::Handle,
+    grants: grants::Grants,
+    sandboxes: sandboxes::Sandboxes,
+    /// Workers that said they are being restarted, and until when they are waited for.
+    restarting: Mutex<HashMap<u64, Time>>,
+}
+
+/// One thread's connections and tunnels.
+struct Core {
+    proxy: Arc<Proxy>,
+    pool: pool::Pool,
+    workers: workers::Workers,
+}

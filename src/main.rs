@@ -1,0 +1,76 @@
+//! The `hatchway` command: argument parsing and printing. The logic is in the crates that it calls.
+
+mod cli;
+mod commands;
+mod connect;
+mod print;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches};
+use hatchway_node::{listen, settings, telemetry};
+
+use crate::cli::{Cli, Command};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    match error.downcast::<clap::Error>() {
+        Ok(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            help.exit()
+        }
+        Ok(usage) => {
+            eprintln!("hatchway: {}", one_line(&usage));
+            ExitCode::from(2)
+        }
+        Err(error) => {
+            eprintln!("hatchway: {}", print::plain(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    let args: Vec<_> = std::env::args_os().collect();
+    let Cli { command } =
+        Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?;
+    if matches!(command, Command::Control(_) | Command::Proxy(_) | Command::Netgtw(_) | Command::Bridge(_)) {
+        telemetry::start_logging();
+        listen::raise_descriptor_limit();
+    }
+    match command {
+        Command::Proxy(settings) => hatchway_proxy::run(settings),
+        Command::Control(settings) => tokio::runtime::Runtime::new()?.block_on(hatchway_control::run(settings)),
+        Command::Netgtw(settings) => on_one_thread(hatchway_netgtw::run(settings)),
+        Command::Bridge(settings) => on_one_thread(hatchway_netgtw::bridge::run(settings)),
+        Command::Guest(settings) => on_one_thread(hatchway_guest::run(settings)),
+        Command::Page { port } => on_one_thread(hatchway_local::page::serve(port)),
+        Command::Up(up) => on_one_thread(up.run()),
+        Command::Restore(restore) => on_one_thread(restore.run()),
+        Command::Client(command) => on_one_thread(command.run()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "hatchway", &mut script);
+            print::line(String::from_utf8(script)?)
+        }
+    }
+}
+
+fn on_one_thread(main: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(main);
+    runtime.shutdown_background();
+    result
+}
+
+/// The cause and the tip, without the usage that clap puts under them.
+fn one_line(usage: &clap::Error) -> String {
+    let text = usage.render().to_string();
+    let paragraphs = text.split("\n\n").take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    let paragraphs: Vec<_> = paragraphs.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    format!("{}; see --help", paragraphs.join("; ").trim_start_matches("error: ").replace("tip: ", ""))
+}
