@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches};
+use hatchway_api::secret::redact;
 use hatchway_node::{listen, settings, telemetry};
 
 use crate::cli::{Cli, Command};
@@ -24,11 +25,11 @@ fn main() -> ExitCode {
             help.exit()
         }
         Ok(usage) => {
-            eprintln!("hatchway: {}", one_line(&usage));
+            eprintln!("hatchway: {}", redact(&print::plain(&one_line(&usage))));
             ExitCode::from(2)
         }
         Err(error) => {
-            eprintln!("hatchway: {}", print::plain(&format!("{error:#}")));
+            eprintln!("hatchway: {}", redact(&print::plain(&format!("{error:#}"))));
             ExitCode::FAILURE
         }
     }

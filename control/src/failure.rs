@@ -2,6 +2,7 @@
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
+use hatchway_api::secret::redact;
 use hatchway_api::{Code, Problem};
 
 pub type Outcome<T> = Result<T, Failure>;
@@ -15,7 +16,7 @@ pub fn fail(code: Code, detail: impl Into<String>) -> Failure {
 }
 
 pub fn bad_request(detail: impl Into<String>) -> Failure {
-    fail(Code::BadRequest, detail)
+    fail(Code::BadRequest, redact(&detail.into()))
 }
 
 pub fn conflict(detail: impl Into<String>) -> Failure {
@@ -38,7 +39,7 @@ impl From<anyhow::Error> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let Problem { code, detail, request_id, .. } = &self.0;
-        // Only this kind can quote what the caller sent, which may be a secret put in the wrong place.
+        // Only this kind can quote whatever the caller sent.
         let detail = if *code == Code::BadRequest { "" } else { detail };
         hatchway_node::limited!(info, request_id, %code, detail, "refused a call");
         self.0.response().map(Body::from)

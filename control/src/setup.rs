@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use ed25519_dalek::SigningKey;
 use hatchway_api::event::EventKind;
 use hatchway_api::operator::{ApiKey, IssuedApiKey, Role};
-use hatchway_api::secret::{API_KEY_PREFIX, fresh_uid};
+use hatchway_api::secret::{API_KEY_PREFIX, STORE_PREFIX, fresh_uid};
 use hatchway_api::{Secret, now};
 use hatchway_node::files;
 use hatchway_policy::Name;
@@ -53,7 +53,7 @@ pub(crate) async fn open(settings: &Settings) -> Result<(Store, Authority, Publi
     let storage = &settings.storage;
     let database = storage.dir.join(DATABASE);
     if storage.secret_file.is_none() && !storage.secret_path().exists() && !database.exists() {
-        files::write_secret(&storage.secret_path(), &Secret::generate(""))?;
+        files::write_secret(&storage.secret_path(), &Secret::generate(STORE_PREFIX))?;
     }
     let store = storage.open(&database).await?;
     let mut tx = store.write().await?;

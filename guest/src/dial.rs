@@ -1,17 +1,18 @@
 //! Connects to the app.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use hatchway_tunnel::open::GuestAnswer;
 use hatchway_tunnel::socket::Socket;
-use tokio::net::TcpStream;
+use socket2::SockRef;
+use tokio::net::{TcpSocket, TcpStream};
 
 /// An app that was told to listen on `localhost` may have taken either address.
 pub async fn dial(port: u16) -> Result<Socket, GuestAnswer> {
     let mut answer = GuestAnswer::PortClosed;
     for address in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
-        match TcpStream::connect((address, port)).await {
+        match connect(address, port).await {
             // With nothing listening on a high port, the kernel can connect a socket to itself.
             Ok(tcp) if tcp.local_addr().is_ok_and(|own| own.port() == port) => {}
             Ok(tcp) => return Ok(Socket::new(tcp)),
@@ -22,4 +23,11 @@ pub async fn dial(port: u16) -> Result<Socket, GuestAnswer> {
         }
     }
     Err(answer)
+}
+
+async fn connect(address: IpAddr, port: u16) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // Loopback is never congested, and a default such as BBR would model and pace every write. Every kernel has Reno.
+    _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
+    socket.connect((address, port).into()).await
 }

@@ -40,6 +40,8 @@ pub fn is_service_port(port: u16) -> bool {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+// A misspelt `protocols` would otherwise open them all.
+#[serde(deny_unknown_fields)]
 pub struct OpenPort {
     pub port: u16,
     /// Every protocol, if absent.

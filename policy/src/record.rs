@@ -32,7 +32,6 @@ pub enum RecordState {
 
 /// Where the worker finds the execution, and what it must find there.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
 pub struct Endpoint {
     /// The absolute path of the bridge's Unix socket.
     pub bridge_socket: String,

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, Either};
+use hatchway_api::secret::redact;
 use hatchway_api::{Code, Digest, headers, now};
 use hatchway_policy::grant::Pass;
 use hatchway_policy::replay::is_replayable;
-use hatchway_policy::{Purpose, Reason, Rejection, Time};
+use hatchway_policy::{Protocol, Purpose, Reason, Time};
 use http::request::Parts;
-use http::{Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode, Uri};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -25,77 +27,108 @@ use crate::target::{Target, single};
 use crate::visit::Serving;
 use crate::{Core, rewrite};
 
-pub async fn respond(request: Request<Incoming>, serving: Serving) -> Response<ResponseBody> {
-    let started = Instant::now();
-    let core = serving.core();
+/// A warm request is checked and rewritten before there is any future, which keeps that small.
+pub fn respond(
+    mut request: Request<Incoming>,
+    serving: Serving,
+) -> impl Future<Output = Response<ResponseBody>> + Send {
+    let (started, form) = (Instant::now(), Form::asked_for(request.headers()));
+    let logged =
+        serving.core().proxy.settings.access_log.then(|| Box::new((request.method().clone(), request.uri().clone())));
+    let mut record = Record { started, form, purpose: None, entry: None, logged };
+    let traveller = Traveller::Request { navigation: is_navigation(&request, form) };
+    let upgrade = request.extensions_mut().remove::<OnUpgrade>();
     let (mut head, body) = request.into_parts();
-    let form = Form::asked_for(&head.headers);
-    let logged = core.proxy.settings.access_log.then(|| Box::new((head.method.clone(), head.uri.clone())));
-    let mut purpose = None;
-    let (entry, answer) = match find_entry(core, &head, &mut purpose).await {
-        Err(refusal) => (None, Err(refusal)),
-        Ok(entry) => {
-            let navigation = is_navigation(&head, form);
-            let websocket = entry.is_websocket();
-            let upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| websocket);
-            let body = RequestBody::new(body);
-            rewrite::request(&mut head, !body.is_end_stream(), websocket, serving.forwarded());
-            let now = now();
-            let journey = Journey::new(entry, Traveller::Request { navigation }, now + core.proxy.settings.hold);
-            let mut errand = Errand { core, journey, upgrade, started, now, admitted: false };
-            let answer = errand.run(Request::from_parts(head, body)).await;
-            (Some(errand.journey.entry.clone()), answer)
-        }
-    };
+    let (found, body) = (find_entry(serving.core(), &head, &mut record), RequestBody::new(body));
+    let websocket = matches!(record.purpose, Some(Purpose::ServicePort { protocol: Protocol::Websocket, .. }));
+    rewrite::request(&mut head, !body.is_end_stream(), websocket, serving.forwarded());
+    let (mut request, upgrade) = (Some(Request::from_parts(head, body)), upgrade.filter(|_| websocket));
 
-    let ended = answer.as_ref().map_or_else(|_| Instant::now(), |answered| answered.at);
-    metrics::observe_request(purpose, answer.as_ref().err().map(|refusal| refusal.code), ended - started);
-    let response = match (answer, &entry) {
-        (Ok(Answered { response, .. }), _) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-            response.map(|_| ResponseBody::own(Bytes::new(), serving))
+    async move {
+        let entry = match found {
+            Ok(Either::Left(entry)) => Ok(entry),
+            Ok(Either::Right(enrolment)) => enrolment.await,
+            Err(refusal) => Err(refusal),
+        };
+        let entry = match entry {
+            Ok(entry) => record.entry.insert(entry).clone(),
+            Err(refusal) => return record.refused(refusal, serving),
+        };
+        let (core, now) = (serving.core(), now());
+        let journey = Journey::new(entry, traveller, now + core.proxy.settings.hold);
+        let answer = Errand { core, journey, upgrade, started, now, admitted: false }.run(&mut request).await;
+        match answer {
+            Ok(answered) => record.answered(answered, serving),
+            Err(refusal) => record.refused(refusal, serving),
         }
-        (Ok(Answered { response, tunnel, .. }), Some(entry)) => {
-            response.map(|body| ResponseBody::of_app(body, tunnel, &entry.sandbox, serving))
-        }
-        (Ok(_), None) => unreachable!("an answer comes only through an entry"),
-        (Err(refusal), _) => {
-            let response = refusal.answer(form, entry.as_ref().map(|entry| entry.sandbox.id.as_str()));
-            response.map(|bytes| ResponseBody::own(bytes, serving))
-        }
-    };
-    if let Some(logged) = logged {
-        let (method, uri) = *logged;
-        let sandbox = entry.as_ref().map(|entry| entry.sandbox.id.as_str());
-        let token = entry.as_ref().and_then(|entry| entry.token_id.get()).map(|id| id.as_str());
-        let port = if let Some(Purpose::ServicePort { port, .. }) = purpose { Some(port) } else { None };
-        let (status, seconds) = (response.status().as_u16(), (ended - started).as_secs_f64());
-        tracing::info!(target: "access", sandbox, port, token, %method, path = uri.path(), status, seconds, "request");
     }
-    response
 }
 
-async fn find_entry(core: &Core, head: &Parts, purpose: &mut Option<Purpose>) -> Result<Arc<Entry>, Refusal> {
-    let proxy = &core.proxy;
-    let target = Target::of(head, &proxy.settings.domain)?;
-    *purpose = Some(target.purpose);
+/// The cached entry for the request's credential and target, or the making of one.
+type Found = Either<Arc<Entry>, BoxFuture<'static, Result<Arc<Entry>, Refusal>>>;
+
+fn find_entry(core: &Core, head: &Parts, record: &mut Record) -> Result<Found, Refusal> {
+    let Target { sandbox, purpose } = Target::of(head, &core.proxy.settings.domain)?;
+    record.purpose = Some(purpose);
     let Some(credential) = single(&head.headers, &headers::TOKEN)?.filter(|credential| !credential.is_empty()) else {
         HOT.checkpoint.rejected(Reason::NoCredential.into());
-        return Err(Refusal::rejected(Rejection::Deny(Reason::NoCredential)));
+        return Err(Refusal::rejected(Reason::NoCredential.into()));
     };
-    match proxy.grants.find(&Digest::of(credential.as_bytes()), &target.sandbox, target.purpose) {
-        Some(entry) => Ok(entry),
-        None => {
-            let id = target.sandbox.parse().map_err(|_| Refusal::bad_request("the sandbox's id is not valid"))?;
-            Box::pin(proxy.enrol(credential, id, target.purpose)).await
+    if let Some(entry) = core.proxy.grants.find(&Digest::of(credential.as_bytes()), &sandbox, purpose) {
+        return Ok(Either::Left(entry));
+    }
+    let id = sandbox.parse().map_err(|_| Refusal::bad_request("the sandbox's id is not valid"))?;
+    let (proxy, credential) = (core.proxy.clone(), credential.to_owned());
+    Ok(Either::Right(Box::pin(async move { proxy.enrol(&credential, id, purpose).await })))
+}
+
+/// What is kept of a request to answer it, count it and log it.
+struct Record {
+    started: Instant,
+    form: Form,
+    purpose: Option<Purpose>,
+    entry: Option<Arc<Entry>>,
+    /// Present if the access log is on.
+    logged: Option<Box<(Method, Uri)>>,
+}
+
+impl Record {
+    fn answered(&self, Answered { response, tunnel, at }: Answered, serving: Serving) -> Response<ResponseBody> {
+        self.note(response.status(), None, at);
+        match &self.entry {
+            Some(entry) if response.status() != StatusCode::SWITCHING_PROTOCOLS => {
+                response.map(|body| ResponseBody::of_app(body, tunnel, &entry.sandbox, serving))
+            }
+            _ => response.map(|_| ResponseBody::own(Bytes::new(), serving)),
         }
+    }
+
+    fn refused(&self, refusal: Refusal, serving: Serving) -> Response<ResponseBody> {
+        self.note(refusal.status, Some(refusal.code), Instant::now());
+        refusal.answer(self.form, self.sandbox()).map(|bytes| ResponseBody::own(bytes, serving))
+    }
+
+    fn sandbox(&self) -> Option<&str> {
+        self.entry.as_ref().map(|entry| entry.sandbox.id.as_str())
+    }
+
+    fn note(&self, status: StatusCode, refused: Option<Code>, ended: Instant) {
+        let took = ended - self.started;
+        metrics::observe_request(self.purpose, refused, took);
+        let Some((method, uri)) = self.logged.as_deref() else { return };
+        let token = self.entry.as_ref().and_then(|entry| entry.token_id.get()).map(|id| id.as_str());
+        let port = if let Some(Purpose::ServicePort { port, .. }) = self.purpose { Some(port) } else { None };
+        let (sandbox, path, status, seconds) =
+            (self.sandbox(), redact(uri.path()), status.as_u16(), took.as_secs_f64());
+        tracing::info!(target: "access", sandbox, port, token, %method, path, status, seconds, "request");
     }
 }
 
 /// A person opening a page, as opposed to a script in a tab that they have forgotten.
-fn is_navigation(head: &Parts, form: Form) -> bool {
+fn is_navigation(request: &Request<Incoming>, form: Form) -> bool {
     form == Form::Page
-        && head.method == Method::GET
-        && head.headers.get("sec-fetch-mode").is_none_or(|mode| mode == "navigate")
+        && request.method() == Method::GET
+        && request.headers().get("sec-fetch-mode").is_none_or(|mode| mode == "navigate")
 }
 
 /// One request, from its check to the head of its response.
@@ -117,8 +150,9 @@ struct Answered {
 }
 
 impl Errand<'_> {
-    async fn run(&mut self, mut request: Request<RequestBody>) -> Result<Answered, Refusal> {
-        let has_body = !request.body().is_end_stream();
+    /// `next` holds the request, and while that is on its way, the copy to replay if it may be replayed.
+    async fn run(&mut self, next: &mut Option<Request<RequestBody>>) -> Result<Answered, Refusal> {
+        let has_body = next.as_ref().is_some_and(|request| !request.body().is_end_stream());
         if has_body && self.upgrade.is_some() {
             return Err(Refusal::bad_request("a WebSocket's request may not have a body"));
         }
@@ -134,16 +168,19 @@ impl Errand<'_> {
                 }
             };
             let sent_at = Instant::now();
-            let spare = is_replayable(request.method().as_str(), has_body).then(|| copy(&request));
             tunnel.shared.begin(self.journey.entry.clone(), has_body, sent_at);
-            request.body_mut().tunnel = has_body.then(|| tunnel.shared.clone());
-
-            let mut failure = match tunnel.sender.try_send_request(request).await {
+            let sending = {
+                let mut request = next.take().ok_or_else(outcome_unknown)?;
+                *next = is_replayable(request.method().as_str(), has_body).then(|| copy(&request));
+                request.body_mut().tunnel = has_body.then(|| tunnel.shared.clone());
+                tunnel.sender.try_send_request(request)
+            };
+            let mut failure = match sending.await {
                 Ok(response) => return self.answered(response, tunnel, switch, sent_at),
                 Err(failure) => failure,
             };
             let tries = &mut self.journey.tries;
-            request = match (failure.take_message(), spare) {
+            *next = Some(match (failure.take_message(), next.take()) {
                 (Some(unsent), _) if reused || tries.may_reconnect() => unsent,
                 (Some(_), _) => {
                     return Err(Refusal::unavailable("closed", "the connection closed before the request was sent"));
@@ -167,7 +204,7 @@ impl Errand<'_> {
                     spare
                 }
                 _ => return Err(outcome_unknown()),
-            };
+            });
             self.now = now();
             self.journey.hold_until(self.now + self.core.proxy.settings.hold);
         }

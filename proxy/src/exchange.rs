@@ -23,7 +23,6 @@ use crate::body::RequestBody;
 use crate::grants::Entry;
 use crate::journey::Opened;
 use crate::tether::{Tether, Use};
-use crate::visit::MOST_FIELDS;
 use crate::{Core, upgrade};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -68,7 +67,7 @@ impl Tunnel {
         let stream = Arc::new(Mutex::new(stream));
         let max_head = core.proxy.settings.max_head as usize;
         let mut http = http1::Builder::new();
-        http.max_header_size(max_head).max_headers(MOST_FIELDS).max_buf_size(max_head.max(CHUNK) + 4096);
+        http.max_header_size(max_head).max_buf_size(max_head.max(CHUNK) + 4096);
         let handshake = http.handshake(TunnelIo(stream.clone())).now_or_never().and_then(Result::ok);
         let (sender, connection) = handshake.expect("an HTTP/1.1 handshake does no I/O");
 

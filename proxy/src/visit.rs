@@ -20,8 +20,6 @@ use crate::metrics::{self, CONNECTIONS, Counted};
 use crate::refusal::{Form, Refusal};
 use crate::rewrite::Forwarded;
 
-/// In one head.
-pub const MOST_FIELDS: usize = 100;
 const LINGER_LIMIT: Duration = Duration::from_secs(2);
 
 pub type Transport = Either<Socket, Box<TlsStream<Socket>>>;

@@ -12,6 +12,10 @@ use utoipa::ToSchema;
 pub const TOKEN_PREFIX: &str = "hwt_";
 pub const API_KEY_PREFIX: &str = "hwk_";
 pub const JOIN_PREFIX: &str = "hwj_";
+pub const STORE_PREFIX: &str = "hws_";
+pub const WEBHOOK_PREFIX: &str = "whsec_";
+/// How a JWS begins.
+const CAPABILITY_PREFIX: &str = "eyJ";
 
 /// Prints as nothing, so that it cannot slip into a log.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
@@ -81,6 +85,19 @@ impl<'de> Deserialize<'de> for Digest {
         let bytes = URL_SAFE_NO_PAD.decode(String::deserialize(deserializer)?).ok();
         bytes.and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or_else(|| serde::de::Error::custom("not a digest"))
     }
+}
+
+/// For an error that quotes its input, which may be a secret that was put in the wrong place.
+pub fn redact(text: &str) -> String {
+    let prefixes = [TOKEN_PREFIX, API_KEY_PREFIX, JOIN_PREFIX, STORE_PREFIX, WEBHOOK_PREFIX, CAPABILITY_PREFIX];
+    let is_outside = |each: char| !each.is_ascii_alphanumeric() && !"_-.+/=".contains(each);
+    let words = text.split_inclusive(is_outside).map(|word| {
+        match prefixes.iter().filter_map(|prefix| word.find(prefix)).min() {
+            Some(start) => format!("{}(a secret){}", &word[..start], word.trim_start_matches(|each| !is_outside(each))),
+            None => word.to_owned(),
+        }
+    });
+    words.collect()
 }
 
 pub fn random<const N: usize>() -> [u8; N] {

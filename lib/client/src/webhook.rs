@@ -6,7 +6,7 @@ use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hatchway_api::Secret;
-use hatchway_api::secret::random;
+use hatchway_api::secret::{WEBHOOK_PREFIX, random};
 use hatchway_policy::Time;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -14,11 +14,10 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 pub const ID: HeaderName = HeaderName::from_static("webhook-id");
 const TIMESTAMP: HeaderName = HeaderName::from_static("webhook-timestamp");
 const SIGNATURE: HeaderName = HeaderName::from_static("webhook-signature");
-const PREFIX: &str = "whsec_";
 const TOLERANCE: Duration = Duration::from_secs(300);
 
 pub fn generate_secret() -> Secret {
-    format!("{PREFIX}{}", STANDARD.encode(random::<32>())).as_str().into()
+    format!("{WEBHOOK_PREFIX}{}", STANDARD.encode(random::<32>())).as_str().into()
 }
 
 /// `None` if the secret or the id is not of the right form.
@@ -42,7 +41,7 @@ pub fn verify(secret: &Secret, headers: &HeaderMap, body: &[u8], now: Time) -> b
 }
 
 fn key(secret: &Secret) -> Option<hmac::Key> {
-    Some(hmac::Key::new(hmac::HMAC_SHA256, &STANDARD.decode(secret.expose().strip_prefix(PREFIX)?).ok()?))
+    Some(hmac::Key::new(hmac::HMAC_SHA256, &STANDARD.decode(secret.expose().strip_prefix(WEBHOOK_PREFIX)?).ok()?))
 }
 
 fn message(id: &str, timestamp: &str, body: &[u8]) -> Vec<u8> {

@@ -139,7 +139,7 @@ impl Stream {
         let Some(wire) = self.wire.as_mut().filter(|_| self.own_end.is_none()) else { return Poll::Pending };
         while wire.filler_owed > 0 {
             let room = ready!(wire.poll_room(cx, wire.filler_owed.min(CHUNK)))?;
-            wire.send.send_data(Bytes::from_static(&FILLER[..room]), false)?;
+            wire.send(Bytes::from_static(&FILLER[..room]))?;
             wire.filler_owed -= room;
         }
         wire.poll_room(cx, wanted)
@@ -148,7 +148,7 @@ impl Stream {
     /// Sends no more than [`Stream::poll_room`] allowed, so that a trailer never queues behind blocked data.
     pub fn send(&mut self, bytes: Bytes) -> Result<(), Broken> {
         self.sent += bytes.len() as u64;
-        Ok(self.wire.as_mut().ok_or(Broken::Reset)?.send.send_data(bytes, false)?)
+        self.wire.as_mut().ok_or(Broken::Reset)?.send(bytes)
     }
 
     /// Ends this half, unless it has ended.
@@ -230,6 +230,8 @@ impl Drop for Stream {
 pub struct Wire {
     send: SendStream<Bytes>,
     recv: RecvStream,
+    /// Send capacity that h2 has given it, and that it has not used.
+    room: usize,
     uncredited: usize,
     filler_due: usize,
     filler_owed: usize,
@@ -237,18 +239,26 @@ pub struct Wire {
 
 impl Wire {
     pub(crate) fn new(send: SendStream<Bytes>, recv: RecvStream) -> Self {
-        Self { send, recv, uncredited: 0, filler_due: 0, filler_owed: 0 }
+        Self { send, recv, room: 0, uncredited: 0, filler_due: 0, filler_owed: 0 }
     }
 
     fn poll_room(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<usize, Broken>> {
-        // Only now: capacity reserved by idle tunnels would use up the connection's window.
-        self.send.reserve_capacity(wanted);
-        loop {
-            match self.send.capacity() {
-                0 => ready!(self.send.poll_capacity(cx)).ok_or(Broken::Reset)??,
-                room => return Poll::Ready(Ok(room.min(wanted))),
-            };
+        if self.room < wanted {
+            // A whole chunk, so that most small messages need not ask. All tunnels together can hold an eighth of the
+            // connection's window in this way.
+            self.send.reserve_capacity(wanted.max(CHUNK));
+            self.room = self.send.capacity();
         }
+        while self.room == 0 {
+            ready!(self.send.poll_capacity(cx)).ok_or(Broken::Reset)??;
+            self.room = self.send.capacity();
+        }
+        Poll::Ready(Ok(self.room.min(wanted)))
+    }
+
+    fn send(&mut self, bytes: Bytes) -> Result<(), Broken> {
+        self.room = self.room.saturating_sub(bytes.len());
+        Ok(self.send.send_data(bytes, false)?)
     }
 }
 

@@ -1,0 +1,3 @@
+fn main() -> anyhow::Result<()> {
+    hatchway_testkit::witness::main(std::env::args().skip(1))
+}
