@@ -87,8 +87,16 @@ pub async fn run(programs: Programs, settings: Settings) -> Result<()> {
         (posts, repeated, strays) = (posts + tally.posts, repeated + tally.repeated, strays + tally.strays);
     }
     let counts = &load.counts;
-    println!("{} moves, {rotations} rotations and {} revocations in {:.0?}", settings.moves, revocations.len(), started.elapsed());
-    println!("The slowest revocation of a key and a token ended their streams in {:.0?}", revocations.iter().max().unwrap_or(&Duration::ZERO));
+    println!(
+        "{} moves, {rotations} rotations and {} revocations in {:.0?}",
+        settings.moves,
+        revocations.len(),
+        started.elapsed()
+    );
+    println!(
+        "The slowest revocation of a key and a token ended their streams in {:.0?}",
+        revocations.iter().max().unwrap_or(&Duration::ZERO)
+    );
     println!(
         "{} requests, {} messages on {} WebSockets",
         counts.requests.load(Relaxed),
@@ -123,7 +131,10 @@ async fn revoke(up: &Up, app: &App) -> Result<Duration> {
     let started = Instant::now();
     up.operator.revoke_key(&signing).await?;
     up.operator.revoke_token(&token.about.id).await?;
-    ensure!([close_code(&mut under_key).await, close_code(&mut under_token).await] == [Some(1008); 2], "a stream ended wrongly");
+    ensure!(
+        [close_code(&mut under_key).await, close_code(&mut under_token).await] == [Some(1008); 2],
+        "a stream ended wrongly"
+    );
     ensure!(started.elapsed() < Duration::from_secs(1), "a revocation took {:?}", started.elapsed());
     Ok(started.elapsed())
 }

@@ -7,7 +7,7 @@ use hatchway_api::execution::{Drained, ExecutionUpdate, Registered, Registration
 use hatchway_api::internal::Acknowledgement;
 use hatchway_api::peer::{Peer, ReceiverRole};
 use hatchway_api::{Code, now};
-use hatchway_policy::record::RecordState;
+use hatchway_policy::record::{DrainTimes, RecordState};
 use hatchway_policy::route::{Placement, State};
 use hatchway_policy::{Execution, Name, SandboxId};
 
@@ -19,8 +19,8 @@ use crate::store::Db;
 
 /// How long a registration waits for its worker, and keeps rivals out.
 const INSTALL_WAIT: Duration = Duration::from_secs(10);
-/// Above a worker's own deadline for a drain.
-const DRAIN_WAIT: Duration = Duration::from_secs(65);
+/// For a worker to say how a drain went, once its deadline has passed.
+const DRAIN_MARGIN: Duration = Duration::from_secs(2);
 /// An unreachable worker delays nothing for more than a second.
 pub const CONFIRM_WAIT: Duration = Duration::from_millis(900);
 const LONGEST_HOLD: Duration = Duration::from_secs(3600);
@@ -75,7 +75,7 @@ impl Control {
             endpoint: registration.endpoint.clone(),
             owner: registration.owner.clone(),
             registration,
-            hold: self.settings.hold,
+            drain: self.drain_times(self.settings.hold),
             since: now(),
             acknowledged: 0,
             drained: None,
@@ -122,6 +122,10 @@ impl Control {
         Ok(self.store.wait_for([id.as_str(); 2], limit, look).await?)
     }
 
+    fn drain_times(&self, hold: Duration) -> DrainTimes {
+        DrainTimes { grace: self.settings.drain_grace, deadline: self.settings.drain_deadline, hold }
+    }
+
     /// A repeat lengthens the hold.
     pub async fn drain(
         &self,
@@ -136,7 +140,7 @@ impl Control {
         }
         let mut tx = self.store.write().await?;
         let mut row = caller.sandbox(&mut tx, id).await?;
-        current(&mut row, generation)?.hold = hold;
+        current(&mut row, generation)?.drain = self.drain_times(hold);
         row.hold_until = row.hold_until.max(now() + hold);
         if row.state == State::Running {
             row.state = State::Draining;
@@ -147,7 +151,7 @@ impl Control {
         row.reroute(&mut tx).await?;
         tx.commit().await?;
 
-        let drained = self.wait_on(id, DRAIN_WAIT.min(hold + INSTALL_WAIT), |mut row| {
+        let drained = self.wait_on(id, self.settings.drain_deadline + DRAIN_MARGIN, |mut row| {
             current(&mut row, generation).map_or(Some(Drained::default()), |launch| launch.drained)
         });
         Ok(drained.await?.unwrap_or_default())

@@ -27,11 +27,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
 use hatchway_node::listen::{self, Listening};
 use hatchway_node::settings::duration;
 use hatchway_node::{files, telemetry};
+use hatchway_policy::Time;
 use tokio::sync::Notify;
 
 pub use setup::{CA_FILE, OPERATOR_KEY_FILE, Storage, restore, signing_key};
@@ -61,6 +62,12 @@ pub struct Settings {
     /// How long requests and parked streams are held after a drain that names no hold
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub hold: Duration,
+    /// In a drain, how long a request may go on waiting for its response before it is parked
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration)]
+    pub drain_grace: Duration,
+    /// How long a drain may take in all. What is not parked by then is reset
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub drain_deadline: Duration,
     /// The largest body that the API takes
     #[arg(long, value_name = "BYTES", default_value_t = 1 << 20)]
     pub max_body: usize,
@@ -74,12 +81,15 @@ struct Control {
     store: store::Store,
     authority: ca::Authority,
     keys: ArcSwap<keyring::Published>,
+    /// Nobody could report to it before then.
+    started: Time,
     /// Has the sweeper look now, and not at its next tick.
     sweep: Notify,
 }
 
 /// Serves until it is told to stop.
 pub async fn run(settings: Settings) -> Result<()> {
+    ensure!(settings.drain_grace < settings.drain_deadline, "--drain-deadline must be above --drain-grace");
     let stop = listen::told_to_stop()?;
     let _claim = files::claim_dir(&settings.storage.dir)?;
     let mut listening = Listening::default();
@@ -88,7 +98,8 @@ pub async fn run(settings: Settings) -> Result<()> {
 
     let (store, authority, keys) = setup::open(&settings).await?;
     let keys = ArcSwap::from_pointee(keys);
-    let control = Arc::new(Control { settings, store, authority, keys, sweep: Notify::new() });
+    let control =
+        Arc::new(Control { settings, store, authority, keys, started: hatchway_api::now(), sweep: Notify::new() });
     let serving = server::serve(control.clone(), listener)?;
     orchestrator::register_metrics();
     readiness.set(true);

@@ -9,7 +9,7 @@ use hatchway_api::execution::{Drained, Registration};
 use hatchway_api::internal::{Change, Refused};
 use hatchway_api::now;
 use hatchway_api::sandbox::{self, Activity, Spec};
-use hatchway_policy::record::{Endpoint, Record, RecordState};
+use hatchway_policy::record::{DrainTimes, Endpoint, Record, RecordState};
 use hatchway_policy::route::{Placement, Route, State, Wake};
 use hatchway_policy::{Execution, Profile, Sandbox, Time};
 use serde::{Deserialize, Serialize};
@@ -50,7 +50,7 @@ pub struct Launch {
     pub registration: Registration,
     pub endpoint: Endpoint,
     pub owner: Option<String>,
-    pub hold: Duration,
+    pub drain: DrainTimes,
     pub since: Time,
     /// The serial of the last record that its worker applied.
     pub acknowledged: u64,
@@ -145,7 +145,7 @@ impl SandboxRow {
                 profile: self.profile.clone(),
                 endpoint: launch.endpoint.clone(),
                 forked_from: launch.registration.forked_from.clone(),
-                hold: launch.hold,
+                drain: launch.drain,
             })
         })
         .await

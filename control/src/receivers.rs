@@ -8,8 +8,8 @@ use hatchway_api::internal::{Certified, JoinRequest};
 use hatchway_api::operator::{Receiver, Report};
 use hatchway_api::peer::{Peer, ReceiverRole};
 use hatchway_api::{Code, now};
-use hatchway_policy::Name;
 use hatchway_policy::route::State;
+use hatchway_policy::{Name, Time};
 
 use crate::Control;
 use crate::auth::Member;
@@ -24,6 +24,11 @@ const SAVED_EVERY: Duration = Duration::from_secs(2);
 impl ReceiverRow {
     pub fn is_connected(&self) -> bool {
         now() < self.last_seen + CONNECTED_FOR
+    }
+
+    /// Connected, or not heard from only because control itself has just started.
+    pub fn is_expected(&self, started: Time) -> bool {
+        now() < self.last_seen.max(started) + CONNECTED_FOR
     }
 
     pub fn view(self) -> Receiver {

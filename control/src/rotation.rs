@@ -8,12 +8,12 @@ use hatchway_api::internal::Change;
 use hatchway_api::operator::{Keys, Rotation};
 use hatchway_api::{Code, now};
 use hatchway_node::metrics;
-use hatchway_policy::KeyId;
 use hatchway_policy::bundle::KeyState;
+use hatchway_policy::{KeyId, Time};
 use prometheus::{IntCounterVec, IntGauge, register_int_counter_vec, register_int_gauge};
 
 use crate::Control;
-use crate::failure::{Outcome, fail};
+use crate::failure::{Outcome, fail, not_found};
 use crate::keyring::{self, Keyring, MOST_RETIRING, Published};
 use crate::store::{Db, Happening, Tx};
 
@@ -46,7 +46,7 @@ pub async fn publish(tx: &mut Tx<'_>, ring: &Keyring) -> Result<Published> {
 }
 
 /// How the rotation stands, if one is under way.
-async fn progress(db: &mut Db, ring: &Keyring) -> Result<Option<Rotation>> {
+async fn progress(db: &mut Db, ring: &Keyring, started: Time) -> Result<Option<Rotation>> {
     let Some((deadline, next)) = ring.rotation_deadline.zip(ring.in_state(KeyState::Next).next()) else {
         return Ok(None);
     };
@@ -54,7 +54,7 @@ async fn progress(db: &mut Db, ring: &Keyring) -> Result<Option<Rotation>> {
     for receiver in db.receivers("", u64::MAX).await? {
         if receiver.report.bundle_serial >= ring.next_since_serial {
             rotation.acknowledged.push(receiver.peer.name);
-        } else if receiver.is_connected() {
+        } else if receiver.is_expected(started) {
             rotation.silent.push(receiver.peer.name);
         }
     }
@@ -67,7 +67,7 @@ impl Control {
         let ring = load(&mut db).await?;
         let mut keys: Vec<_> = ring.keys().cloned().collect();
         keys.sort_by_key(|key| (key.state, std::cmp::Reverse(key.since)));
-        Ok(Keys { serial: ring.serial, keys, rotation: progress(&mut db, &ring).await? })
+        Ok(Keys { serial: ring.serial, keys, rotation: progress(&mut db, &ring, self.started).await? })
     }
 
     /// Does nothing if one is under way.
@@ -108,7 +108,7 @@ impl Control {
         for kid in ring.drop_retired(now()) {
             tx.note("control", Happening::new(EventKind::KeyDropped).about(kid)).await?;
         }
-        let rotation = progress(&mut tx, &ring).await?;
+        let rotation = progress(&mut tx, &ring, self.started).await?;
         let rotation = rotation.filter(|rotation| rotation.silent.is_empty() || now() >= rotation.deadline);
         if let Some(rotation) = &rotation {
             ring.promote(now());
@@ -131,7 +131,7 @@ impl Control {
         let mut tx = self.store.write().await?;
         let mut ring = load(&mut tx).await?;
         if let Some(kid) = only.filter(|kid| !ring.keys().any(|key| key.kid == **kid)) {
-            return Err(crate::failure::not_found(format_args!("key {kid}")));
+            return Err(not_found(format_args!("key {kid}")));
         }
         let revoked = ring.revoke(now(), |kid| only.is_none_or(|only| only == kid));
         for kid in &revoked {

@@ -9,8 +9,8 @@ use hatchway_api::now;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_api::webhook::Ask;
 use hatchway_node::metrics;
+use hatchway_policy::SandboxId;
 use hatchway_policy::route::State;
-use hatchway_policy::{SandboxId, Time};
 use prometheus::{IntGaugeVec, register_int_gauge_vec};
 use tokio::time::{Instant, timeout};
 
@@ -22,8 +22,6 @@ const TICK: Duration = Duration::from_secs(1);
 const FLEET_EVERY: Duration = Duration::from_secs(5);
 const FORGET_EVERY: Duration = Duration::from_secs(300);
 const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(30);
-/// After a start, receivers have this long to come back and report before their silence means anything.
-const SETTLING: Duration = Duration::from_secs(15);
 
 metrics! {
     RECEIVERS: IntGaugeVec = register_int_gauge_vec!(
@@ -33,14 +31,13 @@ metrics! {
 
 /// Each step logs its own failure, and is tried again at the next tick.
 pub async fn run(control: Arc<Control>) {
-    let started = now();
     let (mut next_fleet, mut next_forget) = (Instant::now(), Instant::now());
     loop {
         _ = control.advance_rotation().await;
-        _ = sandboxes(&control, started).await;
+        _ = sandboxes(&control).await;
         if Instant::now() >= next_fleet {
             next_fleet = Instant::now() + FLEET_EVERY;
-            _ = fleet(&control, started).await;
+            _ = fleet(&control).await;
         }
         if Instant::now() >= next_forget {
             next_forget = Instant::now() + FORGET_EVERY;
@@ -50,15 +47,15 @@ pub async fn run(control: Arc<Control>) {
     }
 }
 
-async fn sandboxes(control: &Arc<Control>, started: Time) -> Outcome<()> {
+async fn sandboxes(control: &Arc<Control>) -> Outcome<()> {
     let due = control.store.read().await?.sandboxes_due(now()).await?;
     for id in due {
-        sandbox(control, &id, started).await?;
+        sandbox(control, &id).await?;
     }
     Ok(())
 }
 
-async fn sandbox(control: &Arc<Control>, id: &SandboxId, started: Time) -> Outcome<()> {
+async fn sandbox(control: &Arc<Control>, id: &SandboxId) -> Outcome<()> {
     let mut tx = control.store.write().await?;
     let Some(mut row) = tx.sandbox(id).await?.filter(|row| row.due() <= now()) else { return Ok(()) };
     let (State::Running, Some(idle), Some(launch)) = (row.state, row.idle, &row.current) else {
@@ -67,7 +64,7 @@ async fn sandbox(control: &Arc<Control>, id: &SandboxId, started: Time) -> Outco
     };
     let activity = tx.activity(&row.identity.uid).await?;
     // The proxies could not report while control was down, and report a little late at the best of times.
-    let used = activity.last_request.max(activity.last_byte).unwrap_or_default().max(launch.since).max(started);
+    let used = activity.last_request.max(activity.last_byte).unwrap_or_default().max(launch.since).max(control.started);
     let idle_at = used + idle + report_interval(row.idle) + TICK;
     let is_idle = now() >= idle_at;
     row.next_idle_check = if is_idle { now() + PAUSE_AGAIN_AFTER } else { idle_at };
@@ -80,7 +77,7 @@ async fn sandbox(control: &Arc<Control>, id: &SandboxId, started: Time) -> Outco
     Ok(())
 }
 
-async fn fleet(control: &Control, started: Time) -> Outcome<()> {
+async fn fleet(control: &Control) -> Outcome<()> {
     let receivers = control.store.read().await?.receivers("", u64::MAX).await?;
     for role in ReceiverRole::ALL {
         for (state, connected) in [("connected", true), ("silent", false)] {
@@ -89,8 +86,9 @@ async fn fleet(control: &Control, started: Time) -> Outcome<()> {
             RECEIVERS.with_label_values(&[role.as_str(), state]).set(count as i64);
         }
     }
-    let is_lost = |row: &ReceiverRow| row.peer.role == ReceiverRole::Netgtw && !row.lost && !row.is_connected();
-    for seen in receivers.iter().filter(|row| is_lost(row) && now() > started + SETTLING) {
+    let is_lost =
+        |row: &ReceiverRow| row.peer.role == ReceiverRole::Netgtw && !row.lost && !row.is_expected(control.started);
+    for seen in receivers.iter().filter(|row| is_lost(row)) {
         let mut tx = control.store.write().await?;
         if let Some(row) = tx.receiver(&seen.peer.name).await?.filter(is_lost) {
             tx.note("control", Happening::new(EventKind::WorkerLost).about(&row.peer.name)).await?;

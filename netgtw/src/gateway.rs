@@ -9,7 +9,7 @@ use hatchway_api::internal::{Incident, path};
 use hatchway_node::Node;
 use hatchway_policy::admission::{ActivationState, Permit, Selected};
 use hatchway_policy::process::{Expected, Pins, Unverified};
-use hatchway_policy::record::{Record, RecordState};
+use hatchway_policy::record::{DrainTimes, Record, RecordState};
 use hatchway_policy::{Purpose, Rejection};
 use hatchway_tunnel::open::{News, Notice};
 use tokio::sync::{Mutex, OnceCell};
@@ -41,8 +41,8 @@ impl Gateway {
         Arc::new(Self { node, own, epoch: Arc::default(), link: Mutex::default(), drained: OnceCell::new() })
     }
 
-    pub fn record(&self) -> Record {
-        self.own.load().record.clone()
+    pub fn drain_times(&self) -> DrainTimes {
+        self.own.load().record.drain
     }
 
     pub fn generation(&self) -> u64 {

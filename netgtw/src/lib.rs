@@ -15,13 +15,11 @@ mod session;
 mod tunnel;
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use hatchway_api::internal::Change;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_node::listen::{self, Listening};
-use hatchway_node::settings::duration;
 use hatchway_node::{Node, ReceiverSettings, telemetry};
 use hatchway_policy::SandboxId;
 use hatchway_tunnel::MAX_TUNNELS;
@@ -45,20 +43,10 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = MAX_TUNNELS as u32)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=2 * MAX_TUNNELS as i64 - 16))]
     pub max_tunnels: u32,
-    /// In a drain, how long a request may go on waiting for its response before it is parked
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration)]
-    pub drain_grace: Duration,
-    /// How long a drain may take in all. What is not parked by then is reset
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
-    pub drain_deadline: Duration,
 }
 
 /// Serves until it is told to stop, and then parks its tunnels for its successor.
 pub async fn run(settings: Settings) -> Result<()> {
-    ensure!(
-        settings.drain_grace < settings.drain_deadline && settings.drain_deadline <= Duration::from_secs(60),
-        "--drain-deadline must be above --drain-grace, and a minute at most"
-    );
     ensure!(
         settings.advertise.is_some() || !settings.listen.ip().is_unspecified(),
         "proxies cannot connect to {}; say where they can with --advertise",

@@ -84,7 +84,8 @@ pub async fn establish(record: &Record, expected: Expected<'_>) -> Result<(Pins,
             detail: "the guest last served another sandbox; if it is a fork, name that one as forked_from".into(),
         })?;
         let greeting = async {
-            hello::write(&mut socket, &HostHello { execution: record.execution.clone(), hold: record.hold }).await?;
+            hello::write(&mut socket, &HostHello { execution: record.execution.clone(), hold: record.drain.hold })
+                .await?;
             let Welcome {} = hello::read(&mut socket).await?;
             connection::connect(connection::read_ahead(socket)).await
         };

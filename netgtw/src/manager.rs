@@ -126,7 +126,7 @@ impl Manager {
             gateway.follow(&record, None);
         }
         let draining = own_gateway.clone().filter(|_| record.state == RecordState::Draining);
-        let draining = draining.map(|gateway| tokio::spawn(gateway.drain(self.drain_terms(&record, false))));
+        let draining = draining.map(|gateway| tokio::spawn(gateway.drain(false)));
         if change != Change::Nothing {
             self.save(&record.execution.sandbox.id, &after).await;
             kept.stored.store(after.clone());
@@ -198,12 +198,7 @@ impl Manager {
     /// Parks every tunnel, to be resumed on the netgtw that takes this one's place. No record changes.
     pub async fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        let gateways = self.gateways();
-        join_all(gateways.into_iter().map(|gateway| {
-            let terms = self.drain_terms(&gateway.record(), true);
-            gateway.drain(terms)
-        }))
-        .await;
+        join_all(self.gateways().into_iter().map(|gateway| gateway.drain(true))).await;
         // For the last frames of tunnels that ended by themselves.
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

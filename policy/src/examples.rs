@@ -5,7 +5,7 @@ use std::time::Duration;
 use ed25519_dalek::SigningKey;
 
 use crate::bundle::KeyState;
-use crate::record::{Endpoint, Record, RecordState};
+use crate::record::{DrainTimes, Endpoint, Record, RecordState};
 use crate::route::{Placement, Route, State, Wake};
 use crate::*;
 
@@ -53,7 +53,11 @@ pub fn record(serial: u64, generation: u64, state: RecordState) -> Record {
         profile: Profile::default(),
         endpoint: Endpoint { bridge_socket: "/run/web.sock".into(), bridge_user: 1000, vmm_executable: "/vmm".into() },
         forked_from: None,
-        hold: Duration::from_secs(30),
+        drain: DrainTimes {
+            grace: Duration::from_secs(2),
+            deadline: Duration::from_secs(10),
+            hold: Duration::from_secs(30),
+        },
     }
 }
 

@@ -16,8 +16,16 @@ pub struct Record {
     pub profile: Profile,
     pub endpoint: Endpoint,
     pub forked_from: Option<SandboxId>,
+    pub drain: DrainTimes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DrainTimes {
+    /// How long a request may go on waiting for its response before it is parked.
+    pub grace: Duration,
+    /// How long the drain may take in all.
+    pub deadline: Duration,
     /// How long parked streams wait to be resumed.
-    #[serde(with = "humantime_serde")]
     pub hold: Duration,
 }
 

@@ -214,7 +214,9 @@ impl Model for Fleet {
             }
             Step::Deliver { message: Message::Record(news), .. } => self.worker_hears(&mut world, news),
             Step::Deliver { message: Message::Route(news), .. } => self.proxy_hears(&mut world, news),
-            Step::Deliver { message: Message::Open(selected), worker } => self.worker_admits(&mut world, selected, worker)?,
+            Step::Deliver { message: Message::Open(selected), worker } => {
+                self.worker_admits(&mut world, selected, worker)?
+            }
             Step::Request { capability } => self.proxy_sends(&mut world, capability)?,
             Step::Register { .. } | Step::Deliver { .. } => return None,
         }
@@ -226,7 +228,9 @@ impl Model for Fleet {
             Property::always(ONLY_THE_SELECTED, |_, world: &World| world.broken != Some(ONLY_THE_SELECTED)),
             Property::always(NONE_AFTER_RETIREMENT, |_, world: &World| world.broken != Some(NONE_AFTER_RETIREMENT)),
             Property::always(NO_OLDER_ROUTE, |_, world: &World| world.broken != Some(NO_OLDER_ROUTE)),
-            Property::sometimes("the last generation serves a request", |_, world: &World| world.last_generation_served),
+            Property::sometimes("the last generation serves a request", |_, world: &World| {
+                world.last_generation_served
+            }),
         ]
     }
 }

@@ -21,7 +21,9 @@ pub struct CutShort;
 type Next = Poll<Option<Result<Frame<Bytes>, CutShort>>>;
 
 /// The next frame, and whether the body is now complete.
-fn poll_next(body: &mut Incoming, cx: &mut Context<'_>) -> Poll<Result<(Option<Frame<Bytes>>, bool), CutShort>> {
+type Step = (Option<Frame<Bytes>>, bool);
+
+fn poll_next(body: &mut Incoming, cx: &mut Context<'_>) -> Poll<Result<Step, CutShort>> {
     let mut frame = ready!(Pin::new(&mut *body).poll_frame(cx)).transpose().map_err(|_| CutShort)?;
     frame.as_mut().and_then(Frame::trailers_mut).map(rewrite::trailers);
     let complete = frame.as_ref().is_none_or(Frame::is_trailers) || body.is_end_stream();

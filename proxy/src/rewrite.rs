@@ -22,7 +22,9 @@ pub struct Forwarded {
 pub fn request(head: &mut request::Parts, has_body: bool, websocket: bool, forwarded: &Forwarded) {
     let fields = &mut head.headers;
     if let Some(authority) = head.uri.authority() {
-        fields.extend(HeaderValue::from_str(authority.as_str()).ok().map(|host| (HOST, host)));
+        if let Ok(host) = HeaderValue::from_str(authority.as_str()) {
+            fields.insert(HOST, host);
+        }
         head.uri = Uri::from(head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")));
     }
     let mut takes_trailers = false;
@@ -42,7 +44,9 @@ pub fn request(head: &mut request::Parts, has_body: bool, websocket: bool, forwa
     });
     if cookies > 1 && head.version == Version::HTTP_2 {
         let joined = fields.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
-        fields.extend(HeaderValue::from_bytes(&joined).ok().map(|cookie| (COOKIE, cookie)));
+        if let Ok(cookie) = HeaderValue::from_bytes(&joined) {
+            fields.insert(COOKIE, cookie);
+        }
     }
     if websocket {
         upgrade(fields);

@@ -29,9 +29,12 @@ const UNUSED_AFTER: Duration = Duration::from_secs(300);
 
 pub struct Workers {
     tls: TlsConnector,
-    /// By the worker's certificate and address. Each is locked while it is dialled, so that opens share the dial.
-    dials: Mutex<HashMap<(u64, String), Arc<tokio::sync::Mutex<Dial>>>>,
+    /// By the worker's certificate and address.
+    dials: Mutex<HashMap<(u64, String), SharedDial>>,
 }
+
+/// Locked while it is dialled, so that opens share the dial.
+type SharedDial = Arc<tokio::sync::Mutex<Dial>>;
 
 #[derive(Default)]
 struct Dial {

@@ -232,7 +232,8 @@ async fn netgtw_takes_tunnels_only_from_a_proxy_that_is_not_revoked() {
     let direct = worker.as_proxy(&proxy).await;
     let (opened, _held) = direct.tunnel(&app.id, &capability, asked, None).await.unwrap();
     assert_eq!(opened, OPENED);
+    until("the app has it", async || app.tally().await.open == 1).await;
     up.say(&["receiver", "revoke", "bypass"]).await;
-    until("its tunnel has ended", async || app.tally().await.broken == 1).await;
+    until("its tunnel has ended", async || app.tally().await.open == 0).await;
     assert!(verdict(proxy.client_config()).await.is_err());
 }

@@ -9,6 +9,7 @@ use hatchway_api::token::NewToken;
 use hatchway_policy::{Mismatch, Protocol};
 use hatchway_testkit::process::{Signal, signal};
 use hatchway_testkit::web::{close_code, echo};
+use hatchway_testkit::witness::Tally;
 use hatchway_testkit::{found, soon, until};
 use hatchway_tunnel::open::Verdict;
 use http::Version;
@@ -32,7 +33,8 @@ async fn a_retirement_ends_tunnels_at_the_gateway_whatever_the_proxy_does() {
     let _successor = manual.launch(&up, "worker-1").await;
     assert_eq!(up.metric("worker-1", "hatchway_tunnels_open", &[]).await, 0.0);
     _ = stream.send("GET / HTTP/1.1\r\nHost: late\r\n\r\n".into());
-    until("the app's connection is reset", async || app.tally().await.broken == 1).await;
+    until("the app's connection is reset", async || matches!(app.tally().await, Tally { connections: 1, open: 0, .. }))
+        .await;
     assert_eq!(app.tally().await.requests, 0);
 }
 

@@ -65,7 +65,7 @@ async fn a_hundred_moves_under_load_through_two_proxies_drop_nothing() {
 
     let mut resident = Vec::new();
     for moves in 1..=100 {
-        // Every other move follows at once, and so meets the streams of the one before while they resume.
+        // Every other move follows at once, without waiting for the streams of the one before to resume.
         if moves % 2 == 1 {
             load.progress().await;
         }
@@ -111,17 +111,32 @@ async fn a_drain_that_meets_a_resumption_parks_it_again() {
     for _ in 0..200 {
         sockets.push(app.visitor.websocket().await);
     }
-    // No process is started between a registration and the next drain, so most streams are still on their way.
-    for generation in 1..=30 {
-        assert_eq!(up.orchestrator.drain(&app.id, generation, None).await.unwrap(), CLEAN);
-        let registration = launch.registration(&up, generation, ["worker-1", "worker-2"][generation as usize % 2]);
-        up.orchestrator.register(&app.id, &registration).await.unwrap();
-    }
+    let (proxy, drain) =
+        (up.part("proxy").pid, async |generation| up.orchestrator.drain(&app.id, generation, None).await.unwrap());
+    assert_eq!(drain(1).await, CLEAN);
+
+    // The resumptions have been admitted, and the guest has yet to splice them.
+    signal(proxy, Signal::SIGSTOP);
+    manual.register(&up, &launch, "worker-2").await;
+    signal(launch.guest.pid(), Signal::SIGSTOP);
+    signal(proxy, Signal::SIGCONT);
+    until("all are on their way", async || up.metric("worker-2", "hatchway_tunnels_open", &[]).await == 200.0).await;
+    let (drained, ()) = tokio::join!(drain(2), async {
+        until("the worker is draining", async || up.log("worker-2").contains(r#""change":"Drain""#)).await;
+        signal(launch.guest.pid(), Signal::SIGCONT);
+    });
+    assert_eq!(drained, CLEAN);
+
+    // A whole generation passes before the proxy can resume anything.
+    signal(proxy, Signal::SIGSTOP);
+    manual.register(&up, &launch, "worker-1").await;
+    assert_eq!(drain(3).await, CLEAN);
+    signal(proxy, Signal::SIGCONT);
+    manual.register(&up, &launch, "worker-2").await;
     for socket in &mut sockets {
         echo(socket, "still here").await.unwrap();
     }
-    let resumed = up.metric("proxy", "hatchway_tunnel_resumes_total", &["resumed"]).await;
-    assert!(resumed < 30.0 * 200.0, "no drain met a resumption, so this test has shown nothing");
+    assert_eq!(up.metric("proxy", "hatchway_tunnel_resumes_total", &["resumed"]).await, 400.0);
     assert_eq!(app.tally().await.connections, 200);
 }
 

@@ -55,15 +55,16 @@ async fn the_app_sees_the_request_as_sent_and_nothing_of_hatchways() {
         assert_eq!(seen(&reply, "authorization"), ["Bearer own"]);
         assert_eq!(seen(&reply, "x-twice"), ["1", "2"]);
         assert_eq!(seen(&reply, "cookie").join("|"), if version == Version::HTTP_2 { "a=1; b=2" } else { "a=1|b=2" });
-        assert_eq!(
-            [seen(&reply, "host"), seen(&reply, "x-forwarded-host")],
-            [[app.visitor.host.as_str()]; 2]
-        );
+        assert_eq!([seen(&reply, "host"), seen(&reply, "x-forwarded-host")], [[app.visitor.host.as_str()]; 2]);
         assert_eq!([seen(&reply, "x-forwarded-for"), seen(&reply, "x-forwarded-proto")], [["127.0.0.1"], ["https"]]);
         for gone in ["hatchway-", "hwt_", "forged", "192.0.2.1", "x-forwarded-port"] {
             assert!(!reply.text().contains(gone), "{gone} in {}", reply.text());
         }
     }
+    let absolute = app.visitor.head(&format!("GET https://{}/inspect", app.visitor.host), "Connection: close\r\n");
+    let mut reply = String::new();
+    app.visitor.bare(absolute.as_bytes()).await.1.read_to_string(&mut reply).await.unwrap();
+    assert!(reply.contains(r#""target":"/inspect""#) && reply.matches(r#"["host","#).count() == 1, "{reply}");
     let upgrade =
         app.visitor.head(&format!("GET {ODD_TARGET}"), "Connection: keep-alive, Upgrade\r\nUpgrade: WebSocket\r\n");
     assert!(app.visitor.bare(upgrade.as_bytes()).await.0.contains(&format!("x-target: {ODD_TARGET}\r\n")));

@@ -26,7 +26,10 @@ async fn the_curl_line_that_up_prints_reaches_the_server() {
     let port = free_port().to_string();
     let mut up = process::command(programs().hatchway);
     up.args(["up", "--dir", "state", "--https", "127.0.0.1:0", "--http", "127.0.0.1:0", "--port", &port]);
-    let mut up = Started::spawn(up.args(["--", "python3", "-m", "http.server", &port]).current_dir(&dir), &dir.path().join("log"));
+    let mut up = Started::spawn(
+        up.args(["--", "python3", "-m", "http.server", &port]).current_dir(&dir),
+        &dir.path().join("log"),
+    );
     let line = up.line(|line| line.starts_with("curl ")).await.unwrap();
     for (flag, version) in [("--http1.1", "1.1"), ("--http2", "2")] {
         let said = output(process::command("sh").args(["-c", &format!("{line} {flag} -w ' %{{http_version}}'")]));
@@ -37,9 +40,12 @@ async fn the_curl_line_that_up_prints_reaches_the_server() {
 #[tokio::test]
 async fn chromium_loads_a_page_and_its_script_with_the_token_as_a_header() {
     let up = up().await;
-    let script = "fetch('data.txt').then(r => r.text()).then(text => document.body.innerHTML = `<p id=fetched>${text}`)";
+    let script =
+        "fetch('data.txt').then(r => r.text()).then(text => document.body.innerHTML = `<p id=fetched>${text}`)";
     std::fs::create_dir(up.path("site")).unwrap();
-    for (name, text) in [("index.html", "<body><script src=app.js></script>"), ("app.js", script), ("data.txt", "hello")] {
+    for (name, text) in
+        [("index.html", "<body><script src=app.js></script>"), ("app.js", script), ("data.txt", "hello")]
+    {
         std::fs::write(up.path("site").join(name), text).unwrap();
     }
     let app = serving(&up, &["python3", "-m", "http.server", "--directory", up.path("site").to_str().unwrap()]).await;
@@ -52,7 +58,8 @@ async fn chromium_loads_a_page_and_its_script_with_the_token_as_a_header() {
 #[tokio::test]
 async fn pythons_websockets_talks_to_its_own_server_with_compression() {
     let (up, server) = (up().await, python(CLIENTS));
-    let command: Vec<_> = [server.get_program()].into_iter().chain(server.get_args()).map(|it| it.to_str().unwrap()).collect();
+    let command: Vec<_> =
+        [server.get_program()].into_iter().chain(server.get_args()).map(|it| it.to_str().unwrap()).collect();
     let app = serving(&up, &[&command[..], &["echo_server"]].concat()).await;
     let mut client = python(CLIENTS);
     client.args(["websockets", &app.visitor.host, &up.running.https.port().to_string()]).arg(&up.running.ca);
@@ -72,8 +79,13 @@ async fn pyjwt_verifies_a_capability_from_the_published_key_set() {
     };
     for capability in [&retiring, &app.pinned(Protocol::Http).await.credential] {
         let claims: Value = serde_json::from_str(&output(&mut verify(capability))).unwrap();
-        assert_eq!([&claims["execution"], &claims["purpose"]], [&json!(app.show().await.execution), &json!(app.purpose(Protocol::Http))]);
+        assert_eq!(
+            [&claims["execution"], &claims["purpose"]],
+            [&json!(app.show().await.execution), &json!(app.purpose(Protocol::Http))]
+        );
     }
     up.operator.replace_keys().await.unwrap();
-    assert!(String::from_utf8(verify(&retiring).output().unwrap().stderr).unwrap().contains("Unable to find a signing key"));
+    assert!(
+        String::from_utf8(verify(&retiring).output().unwrap().stderr).unwrap().contains("Unable to find a signing key")
+    );
 }

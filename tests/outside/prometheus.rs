@@ -17,7 +17,8 @@ const REQUESTS: usize = 100;
 fn the_rules_pass_their_tests_and_each_alert_has_a_test_and_a_place_in_the_guide() {
     output(Command::new("promtool").args(["check", "rules"]).arg(source(RULES)));
     output(Command::new("promtool").args(["test", "rules"]).arg(source("deploy/prometheus/rules.test.yml")));
-    let [rules, tests, guide] = [RULES, "deploy/prometheus/rules.test.yml", "docs/operating.md"].map(|it| std::fs::read_to_string(source(it)).unwrap());
+    let [rules, tests, guide] = [RULES, "deploy/prometheus/rules.test.yml", "docs/operating.md"]
+        .map(|it| std::fs::read_to_string(source(it)).unwrap());
     let alerts: Vec<_> = rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     assert!(!alerts.is_empty());
     for alert in alerts {
@@ -44,12 +45,17 @@ async fn prometheus_scrapes_up_and_every_query_has_data() {
 
     // Its finite values. None if Prometheus is not up yet.
     let query = async |expression: &str| -> Vec<f64> {
-        let escaped: String = expression.replace("$__rate_interval", "5m").bytes().map(|byte| format!("%{byte:02x}")).collect();
+        let escaped: String =
+            expression.replace("$__rate_interval", "5m").bytes().map(|byte| format!("%{byte:02x}")).collect();
         let reply = web::fetch(&format!("http://{address}/api/v1/query?query={escaped}")).await;
         let Some(reply) = reply.ok().filter(|reply| reply.status != 503) else { return Vec::new() };
         assert_eq!(reply.status, 200, "{expression}: {}", reply.text());
         let series = reply.json()["data"]["result"].as_array().unwrap().clone();
-        series.iter().map(|one| one["value"][1].as_str().unwrap().parse().unwrap()).filter(|value: &f64| value.is_finite()).collect()
+        series
+            .iter()
+            .map(|one| one["value"][1].as_str().unwrap().parse().unwrap())
+            .filter(|value: &f64| value.is_finite())
+            .collect()
     };
     until("every part is scraped", async || query("sum(up)").await == [4.0]).await;
 
@@ -61,7 +67,10 @@ async fn prometheus_scrapes_up_and_every_query_has_data() {
         assert_eq!(app.visitor.holding("").connect(version).await.get("/").await.status, 401);
     }
     let sent = [REQUESTS as f64];
-    until("the requests are scraped", async || query("sum(hatchway_request_duration_seconds_count)").await == [sent[0] + 2.0]).await;
+    until("the requests are scraped", async || {
+        query("sum(hatchway_request_duration_seconds_count)").await == [sent[0] + 2.0]
+    })
+    .await;
     assert_eq!(query(r#"hatchway_request_duration_seconds_count{outcome="ok"}"#).await, sent);
     assert_eq!(query(r#"hatchway_admissions_total{checkpoint="proxy",verdict="admit"}"#).await, sent);
     let median = async |buckets: &str| query(&format!("histogram_quantile(0.5, {buckets})")).await[0];
@@ -77,7 +86,8 @@ async fn prometheus_scrapes_up_and_every_query_has_data() {
     app.act(Action::Pause).await;
     app.visitor.get("/").await.generation();
     up.say(&["keys", "rotate"]).await;
-    let dashboard: Value = serde_json::from_slice(&std::fs::read(source("deploy/grafana/hatchway.json")).unwrap()).unwrap();
+    let dashboard: Value =
+        serde_json::from_slice(&std::fs::read(source("deploy/grafana/hatchway.json")).unwrap()).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter().filter_map(|panel| panel["targets"].as_array());
     let rules = std::fs::read_to_string(source(RULES)).unwrap();
     let recorded = rules.lines().filter_map(|line| line.trim().strip_prefix("- record: "));
@@ -91,7 +101,9 @@ async fn prometheus_scrapes_up_and_every_query_has_data() {
     for (_, url) in &targets {
         let scrape = web::fetch(url).await.unwrap();
         std::fs::write(up.path("scrape"), &scrape.body).unwrap();
-        output(Command::new("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(up.path("scrape")).unwrap()));
+        output(
+            Command::new("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(up.path("scrape")).unwrap()),
+        );
         for name in scrape.text().lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
             assert!(name.starts_with("process_") || documented.contains(name), "{name} is not documented");
         }

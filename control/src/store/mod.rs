@@ -55,10 +55,8 @@ impl Store {
             hatchway_node::files::write(path, b"")?;
         }
         let url = sqlx::sqlite::SqliteConnectOptions::new().filename(std::path::absolute(path)?).to_url_lossy();
-        let pool = AnyPoolOptions::new().max_connections(8).test_before_acquire(false);
-        let pool =
-            pool.after_connect(|db, _| Box::pin(async { db.execute("PRAGMA synchronous = FULL").await.map(drop) }));
-        let pool = pool.connect(url.as_str()).await?;
+        // SQLite's default is to sync at every commit, in WAL mode too.
+        let pool = AnyPoolOptions::new().max_connections(8).test_before_acquire(false).connect(url.as_str()).await?;
 
         let tables: i64 = sqlx::query_scalar("SELECT count(*) FROM sqlite_master").fetch_one(&pool).await?;
         if tables == 0 {
@@ -69,7 +67,7 @@ impl Store {
         }
         let format = sqlx::query_scalar::<_, i64>("SELECT format FROM store").fetch_one(&pool).await;
         match format.context("it is not a store of Hatchway's")? {
-            FORMAT => drop(pool.execute("PRAGMA journal_mode = WAL").await?),
+            FORMAT => _ = pool.execute("PRAGMA journal_mode = WAL").await?,
             format => bail!("it has format {format}, and this release reads format {FORMAT}"),
         }
         let bells = (0..256).map(|_| watch::Sender::new(())).collect();

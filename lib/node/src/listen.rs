@@ -57,7 +57,9 @@ pub fn raise_descriptor_limit() {
 pub fn told_to_stop() -> Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hangup = signal(SignalKind::hangup())?;
+    // Under `nohup` it is ignored, and must stay so.
+    let heeds_hangup = procfs::process::Process::myself()?.status()?.sigign & 1 == 0;
+    let mut hangup = signal(if heeds_hangup { SignalKind::hangup() } else { SignalKind::terminate() })?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
