@@ -154,11 +154,16 @@ def restart_what_crashes() -> None:
                 carry_out("restart", event["sandbox"])
 
 
+def checkpoint_all(*_: object) -> None:
+    for sandbox_id in list(vms):
+        carry_out("checkpoint", sandbox_id)
+
+
 def main() -> None:
     server = ThreadingHTTPServer(("127.0.0.1", 0), Webhook)
     secret = call("PUT", "webhook", {"url": f"http://127.0.0.1:{server.server_port}/"})["secret"]
     Webhook.key = base64.b64decode(secret.removeprefix("whsec_"))
-    signal.signal(signal.SIGUSR1, lambda *_: [carry_out("checkpoint", each) for each in list(vms)])
+    signal.signal(signal.SIGUSR1, checkpoint_all)
     for work in (server.serve_forever, restart_what_crashes):
         threading.Thread(target=work, daemon=True).start()
     print(json.dumps({"webhook": server.server_port}), flush=True)

@@ -1,6 +1,8 @@
 //! One generation of one sandbox: its activation state, its leases and its link.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use hatchway_api::event::EventKind;
@@ -13,11 +15,15 @@ use hatchway_policy::record::{DrainTimes, Record, RecordState};
 use hatchway_policy::{Purpose, Rejection};
 use hatchway_tunnel::open::{News, Notice};
 use tokio::sync::{Mutex, OnceCell};
+use tokio::time::sleep;
 
 use crate::bridge::process;
 use crate::lease::{Epoch, Phase};
 use crate::link::{self, Greeted, Link};
 use crate::manager::tell;
+
+/// A VMM that is shutting down closes its sockets a moment before it exits, and that is one event and not two.
+const EXIT_FOLLOWS_WITHIN: Duration = Duration::from_millis(200);
 
 pub struct Gateway {
     node: Arc<Node>,
@@ -26,6 +32,7 @@ pub struct Gateway {
     /// Held while a link is being made, so that opens share one.
     link: Mutex<Option<Arc<Link>>>,
     pub drained: OnceCell<Drained>,
+    vmm_exited: AtomicBool,
 }
 
 /// Its own copy, apart from the manager's.
@@ -38,7 +45,10 @@ struct Own {
 impl Gateway {
     pub fn new(node: Arc<Node>, record: Record, pins: Pins) -> Arc<Self> {
         let own = ArcSwap::from_pointee(Own { activation: (&record).into(), record, pins });
-        Arc::new(Self { node, own, epoch: Arc::default(), link: Mutex::default(), drained: OnceCell::new() })
+        let (epoch, link, drained, vmm_exited) = Default::default();
+        let gateway = Arc::new(Self { node, own, epoch, link, drained, vmm_exited });
+        tokio::spawn(gateway.clone().watch_vmm());
+        gateway
     }
 
     pub fn drain_times(&self) -> DrainTimes {
@@ -105,17 +115,32 @@ impl Gateway {
 
     fn start(self: &Arc<Self>, greeted: Greeted) -> Arc<Link> {
         let gateway = Arc::downgrade(self);
-        Arc::new(greeted.start(move || Self::report_loss(&gateway)))
+        Arc::new(greeted.start(move || {
+            tokio::spawn(async move {
+                sleep(EXIT_FOLLOWS_WITHIN).await;
+                let gateway = gateway.upgrade().filter(|gateway| !gateway.vmm_exited.load(Ordering::Relaxed));
+                gateway.inspect(|gateway| gateway.report(EventKind::LinkLost));
+            });
+        }))
     }
 
-    fn report_loss(gateway: &Weak<Self>) {
-        let Some(gateway) = gateway.upgrade().filter(|gateway| gateway.epoch.phase() == Phase::Open) else { return };
-        let own = gateway.own.load();
-        let lives = process::identify(own.pins.vmm.pid).is_ok_and(|found| found == own.pins.vmm);
-        let kind = if lives { EventKind::LinkLost } else { EventKind::VmmExited };
-        let (sandbox, generation) = (own.record.execution.sandbox.id.clone(), gateway.generation());
-        hatchway_node::limited!(warn, %sandbox, generation, %kind, "the link to a guest ended");
-        tell(&gateway.node, path::INCIDENT, Incident { sandbox, generation, kind });
+    /// Another process may hold the VMM's socket open, so its exit is watched for apart from the link.
+    async fn watch_vmm(self: Arc<Self>) {
+        let own = self.own.load_full();
+        tokio::select! {
+            () = self.epoch.reached(Phase::Draining) => return,
+            () = process::gone(&own.pins.vmm) => self.vmm_exited.store(true, Ordering::Relaxed),
+        }
+        self.report(EventKind::VmmExited);
+        self.close_link().await;
+    }
+
+    fn report(&self, kind: EventKind) {
+        if self.epoch.phase() == Phase::Open {
+            let (sandbox, generation) = (self.own.load().record.execution.sandbox.id.clone(), self.generation());
+            hatchway_node::limited!(warn, %sandbox, generation, %kind, "the link to a guest ended");
+            tell(&self.node, path::INCIDENT, Incident { sandbox, generation, kind });
+        }
     }
 
     pub async fn current_link(&self) -> Option<Arc<Link>> {
@@ -126,6 +151,10 @@ impl Gateway {
     pub async fn close(&self) {
         self.epoch.advance(Phase::Cancelled);
         self.epoch.vacated().await;
+        self.close_link().await;
+    }
+
+    async fn close_link(&self) {
         if let Some(link) = self.link.lock().await.take() {
             link.close().await;
         }

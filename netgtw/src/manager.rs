@@ -55,7 +55,7 @@ impl Manager {
             let gateway =
                 record.zip(stored.pins.clone()).map(|(record, pins)| Gateway::new(node.clone(), record, pins));
             if let Some(gateway) = gateway.clone() {
-                // So that the end of its VMM is noticed before a request comes.
+                // The guest resets parked sockets that nobody claims only once it has a link.
                 tokio::spawn(async move { gateway.link().await });
             }
             let kept = Kept { stored: ArcSwap::from_pointee(stored), gateway: gateway.into(), ..Kept::default() };

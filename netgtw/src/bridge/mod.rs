@@ -12,8 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hatchway_node::listen::{self, Listening};
 use hatchway_policy::{Activation, SandboxId};
-use rustix::process::{Pid, PidfdFlags, getuid, pidfd_open};
-use tokio::io::unix::AsyncFd;
+use rustix::process::getuid;
 use tokio::net::UnixStream;
 
 use self::handover::Statement;
@@ -43,11 +42,8 @@ pub struct Settings {
 /// Serves until the VMM exits, or it is told to stop.
 pub async fn run(settings: Settings) -> Result<()> {
     let stop = listen::told_to_stop()?;
-    let vmm = Pid::from_raw(settings.vmm_pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    let vmm = vmm.with_context(|| format!("there is no process {}", settings.vmm_pid))?;
-    // SAFETY: an `OwnedFd` stays open, and the same descriptor, for as long as it is owned.
-    #[expect(unsafe_code, reason = "tokio has no type for a pidfd")]
-    let vmm = unsafe { AsyncFd::register(vmm) }.map_err(std::io::Error::from)?;
+    let vmm_exit =
+        process::exit_of(settings.vmm_pid).with_context(|| format!("cannot watch process {}", settings.vmm_pid))?;
     let listener = hatchway_tunnel::unix::listen(&settings.socket).await;
     let listener = listener.with_context(|| format!("cannot listen on {}", settings.socket.display()))?;
     let settings = Arc::new(settings);
@@ -63,7 +59,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     };
     tokio::select! {
         biased;
-        _ = vmm.readable() => tracing::info!("the VMM has exited"),
+        () = vmm_exit => tracing::info!("the VMM has exited"),
         () = stop => {}
         () = serving => {}
     }

@@ -7,6 +7,8 @@ use std::path::Path;
 use hatchway_policy::process::ProcessIdentity;
 use procfs::ProcError;
 use procfs::process::Process;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::net::unix::pipe;
 
 pub fn identify(pid: i32) -> io::Result<ProcessIdentity> {
     let read = || {
@@ -37,4 +39,22 @@ pub fn runs(process: &ProcessIdentity, path: &Path) -> bool {
         || std::fs::read_link(format!("/proc/{}/exe", process.pid)).is_ok_and(|link| {
             link.to_str().and_then(|link| link.strip_suffix(" (deleted)")).is_some_and(|was| Path::new(was) == path)
         })
+}
+
+/// Resolves when the process that has this id now exits.
+pub fn exit_of(pid: i32) -> io::Result<impl Future<Output = ()>> {
+    let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
+    // tokio has no type for a pidfd, and this one only watches a descriptor for being readable.
+    let pidfd = pipe::Receiver::from_owned_fd_unchecked(pidfd)?;
+    Ok(async move { _ = pidfd.readable().await })
+}
+
+/// Resolves when a pinned process has gone. The identity is compared once the id is held, in case it was reused.
+pub async fn gone(pinned: &ProcessIdentity) {
+    match (exit_of(pinned.pid), identify(pinned.pid)) {
+        (_, Ok(found)) if found != *pinned => {}
+        (_, Err(error)) if error.kind() == io::ErrorKind::NotFound => {}
+        (Ok(exit), _) => exit.await,
+        (Err(_), _) => std::future::pending().await,
+    }
 }
