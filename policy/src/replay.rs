@@ -43,12 +43,8 @@ impl Tries {
 
     /// After a request was sent and no response came.
     pub fn may_replay(&mut self, method: &str, has_body: bool) -> bool {
-        is_replayable(method, has_body) && spend(&mut self.replayed)
+        !has_body && matches!(method, "GET" | "HEAD" | "OPTIONS") && spend(&mut self.replayed)
     }
-}
-
-pub fn is_replayable(method: &str, has_body: bool) -> bool {
-    !has_body && matches!(method, "GET" | "HEAD" | "OPTIONS")
 }
 
 fn spend(spent: &mut bool) -> bool {

@@ -1,5 +1,6 @@
 //! The path of a request: find its target, check it, send it down a tunnel, and pass the response back.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -7,23 +8,23 @@ use futures_util::future::{BoxFuture, Either};
 use hatchway_api::secret::redact;
 use hatchway_api::{Code, Digest, headers, now};
 use hatchway_policy::grant::Pass;
-use hatchway_policy::replay::is_replayable;
 use hatchway_policy::{Protocol, Purpose, Reason, Time};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Uri};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
-use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::body::{RequestBody, ResponseBody};
-use crate::exchange::Tunnel;
+use crate::body::{ResponseBody, Source};
+use crate::decode::{Decoder, Fault};
+use crate::exchange::{Tunnel, Unanswered};
 use crate::grants::Entry;
 use crate::journey::{Journey, Traveller};
 use crate::metrics::{self, HOT};
 use crate::refusal::{Form, Refusal};
 use crate::target::{Target, single};
+use crate::upload::Upload;
 use crate::visit::Serving;
 use crate::{Core, rewrite};
 
@@ -38,11 +39,11 @@ pub fn respond(
     let mut record = Record { started, form, purpose: None, entry: None, logged };
     let traveller = Traveller::Request { navigation: is_navigation(&request, form) };
     let upgrade = request.extensions_mut().remove::<OnUpgrade>();
-    let (mut head, body) = request.into_parts();
-    let (found, body) = (find_entry(serving.core(), &head, &mut record), RequestBody::new(body));
+    let (head, body) = request.into_parts();
+    let found = find_entry(serving.core(), &head, &mut record);
     let websocket = matches!(record.purpose, Some(Purpose::ServicePort { protocol: Protocol::Websocket, .. }));
-    rewrite::request(&mut head, !body.is_end_stream(), websocket, serving.forwarded());
-    let (mut request, upgrade) = (Some(Request::from_parts(head, body)), upgrade.filter(|_| websocket));
+    let upload = Upload::new(rewrite::request(&head, body.size_hint().exact(), websocket, serving.forwarded()), body);
+    let (method, upgrade) = (head.method, upgrade.filter(|_| websocket));
 
     async move {
         let entry = match found {
@@ -56,7 +57,7 @@ pub fn respond(
         };
         let (core, now) = (serving.core(), now());
         let journey = Journey::new(entry, traveller, now + core.proxy.settings.hold);
-        let answer = Errand { core, journey, upgrade, started, now, admitted: false }.run(&mut request).await;
+        let answer = Errand { core, journey, method, upgrade, started, now, admitted: false }.run(upload).await;
         match answer {
             Ok(answered) => record.answered(answered, serving),
             Err(refusal) => record.refused(refusal, serving),
@@ -93,19 +94,14 @@ struct Record {
 }
 
 impl Record {
-    fn answered(&self, Answered { response, tunnel, at }: Answered, serving: Serving) -> Response<ResponseBody> {
+    fn answered(&self, Answered { response, at }: Answered, serving: Serving) -> Response<ResponseBody> {
         self.note(response.status(), None, at);
-        match &self.entry {
-            Some(entry) if response.status() != StatusCode::SWITCHING_PROTOCOLS => {
-                response.map(|body| ResponseBody::of_app(body, tunnel, &entry.sandbox, serving))
-            }
-            _ => response.map(|_| ResponseBody::own(Bytes::new(), serving)),
-        }
+        response.map(|source| ResponseBody { source, serving })
     }
 
     fn refused(&self, refusal: Refusal, serving: Serving) -> Response<ResponseBody> {
         self.note(refusal.status, Some(refusal.code), Instant::now());
-        refusal.answer(self.form, self.sandbox()).map(|bytes| ResponseBody::own(bytes, serving))
+        refusal.answer(self.form, self.sandbox()).map(|bytes| ResponseBody { source: Source::Whole(bytes), serving })
     }
 
     fn sandbox(&self) -> Option<&str> {
@@ -135,6 +131,7 @@ fn is_navigation(request: &Request<Incoming>, form: Form) -> bool {
 struct Errand<'a> {
     core: &'a Arc<Core>,
     journey: Journey,
+    method: Method,
     /// The client's side, if it asks for a WebSocket.
     upgrade: Option<OnUpgrade>,
     started: Instant,
@@ -143,68 +140,60 @@ struct Errand<'a> {
 }
 
 struct Answered {
-    response: Response<Incoming>,
-    /// Absent if it may not be used again.
-    tunnel: Option<Tunnel>,
+    response: Response<Source>,
     at: Instant,
 }
 
 impl Errand<'_> {
-    /// `next` holds the request, and while that is on its way, the copy to replay if it may be replayed.
-    async fn run(&mut self, next: &mut Option<Request<RequestBody>>) -> Result<Answered, Refusal> {
-        let has_body = next.as_ref().is_some_and(|request| !request.body().is_end_stream());
+    async fn run(&mut self, mut upload: Upload) -> Result<Answered, Refusal> {
+        let has_body = upload.has_body();
         if has_body && self.upgrade.is_some() {
             return Err(Refusal::bad_request("a WebSocket's request may not have a body"));
         }
         // A WebSocket always gets a tunnel of its own, and so does a replay.
         let mut may_reuse = self.upgrade.is_none();
         loop {
-            let (mut tunnel, reused, switch) = match self.pooled(may_reuse).await? {
-                Some(tunnel) => (tunnel, true, None),
+            let (tunnel, reused) = match self.pooled(may_reuse).await? {
+                Some(tunnel) => (tunnel, true),
                 None => {
                     let opened = Box::pin(self.journey.open(self.core)).await?;
-                    let (switch, switched) = self.upgrade.is_some().then(oneshot::channel).unzip();
-                    (Tunnel::start(self.core, &self.journey.entry, opened, switched), false, switch)
+                    (Tunnel::start(self.core, &self.journey.entry, opened), false)
                 }
             };
-            let sent_at = Instant::now();
-            tunnel.shared.begin(self.journey.entry.clone(), has_body, sent_at);
-            let sending = {
-                let mut request = next.take().ok_or_else(outcome_unknown)?;
-                *next = is_replayable(request.method().as_str(), has_body).then(|| copy(&request));
-                request.body_mut().tunnel = has_body.then(|| tunnel.shared.clone());
-                tunnel.sender.try_send_request(request)
-            };
-            let mut failure = match sending.await {
-                Ok(response) => return self.answered(response, tunnel, switch, sent_at),
-                Err(failure) => failure,
+            let (sent_at, spare) = (Instant::now(), upload.copy());
+            tunnel.send(self.journey.entry.clone(), upload, sent_at);
+            let (mut decoder, is_head) =
+                (Decoder::new(self.core.proxy.settings.max_head as usize), self.method == Method::HEAD);
+            let unanswered = match poll_fn(|cx| tunnel.poll_read(cx, |stream| decoder.head(stream, is_head))).await {
+                Ok(head) => return self.answered(head, tunnel, decoder, sent_at),
+                Err(Fault::Lost) => tunnel.unanswered(),
+                Err(Fault::NotHttp) => {
+                    let detail = "the app's answer is not HTTP, or its head is too large";
+                    return Err(Refusal::new(Code::BadGateway, "bad_response", detail));
+                }
             };
             let tries = &mut self.journey.tries;
-            *next = Some(match (failure.take_message(), next.take()) {
-                (Some(unsent), _) if reused || tries.may_reconnect() => unsent,
-                (Some(_), _) => {
+            upload = match (unanswered, spare) {
+                (Unanswered::Unsent(upload), _) if reused || tries.may_reconnect() => upload,
+                (Unanswered::Unsent(_), _) => {
                     return Err(Refusal::unavailable("closed", "the connection closed before the request was sent"));
                 }
-                _ if tunnel.shared.timed_out() => {
+                (Unanswered::TimedOut, _) => {
                     return Err(Refusal::new(
                         Code::Timeout,
                         "response_timeout",
                         "the app did not begin its response in time",
                     ));
                 }
-                _ if failure.error().is_parse() => {
-                    return Err(Refusal::new(
-                        Code::BadGateway,
-                        "bad_response",
-                        "the app's answer is not HTTP, or its head is too large",
-                    ));
-                }
-                (None, Some(spare)) if tries.may_replay(spare.method().as_str(), has_body) => {
+                (Unanswered::Lost, Some(spare)) if tries.may_replay(self.method.as_str(), has_body) => {
                     may_reuse = false;
                     spare
                 }
-                _ => return Err(outcome_unknown()),
-            });
+                (Unanswered::Lost, _) => {
+                    let detail = "the request was sent and no answer came, so it may have been carried out";
+                    return Err(Refusal::new(Code::OutcomeUnknown, "no_response", detail));
+                }
+            };
             self.now = now();
             self.journey.hold_until(self.now + self.core.proxy.settings.hold);
         }
@@ -234,23 +223,31 @@ impl Errand<'_> {
 
     fn answered(
         &mut self,
-        response: Response<Incoming>,
+        head: Response<()>,
         tunnel: Tunnel,
-        switch: Option<oneshot::Sender<OnUpgrade>>,
+        mut decoder: Decoder,
         sent_at: Instant,
     ) -> Result<Answered, Refusal> {
         let at = Instant::now();
         HOT.first_byte.observe((at - sent_at).as_secs_f64());
-        tunnel.shared.responding(at);
-        let (mut head, body) = response.into_parts();
-        rewrite::response(&mut head, switch.is_some(), tunnel.shared.generation.clone())?;
-        let tunnel = switch.is_none().then_some(tunnel);
-        if let (Some(switch), Some(upgrade), StatusCode::SWITCHING_PROTOCOLS) =
-            (switch, self.upgrade.take(), head.status)
-        {
-            switch.send(upgrade).map_err(|_| outcome_unknown())?;
-        }
-        Ok(Answered { response: Response::from_parts(head, body), tunnel, at })
+        let (mut head, ()) = head.into_parts();
+        rewrite::response(&mut head, self.upgrade.is_some(), tunnel.generation())?;
+        let source = if let Some(client) = self.upgrade.take_if(|_| head.status == StatusCode::SWITCHING_PROTOCOLS) {
+            tunnel.switch(client, &decoder);
+            Source::Whole(Bytes::new())
+        } else {
+            if self.upgrade.is_some() {
+                decoder.forbid_reuse();
+            }
+            match decoder.whole_body() {
+                Some(body) => {
+                    tunnel.finish(self.core, decoder.allows_reuse(), at);
+                    Source::Whole(body)
+                }
+                None => Source::arriving(tunnel, decoder, &self.journey.entry.sandbox),
+            }
+        };
+        Ok(Answered { response: Response::from_parts(head, source), at })
     }
 }
 
@@ -260,20 +257,4 @@ impl Drop for Errand<'_> {
             self.journey.entry.sandbox.usage.request_ended();
         }
     }
-}
-
-fn copy(request: &Request<RequestBody>) -> Request<RequestBody> {
-    let mut copy = Request::new(RequestBody::default());
-    *copy.method_mut() = request.method().clone();
-    *copy.uri_mut() = request.uri().clone();
-    *copy.headers_mut() = request.headers().clone();
-    copy
-}
-
-fn outcome_unknown() -> Refusal {
-    Refusal::new(
-        Code::OutcomeUnknown,
-        "no_response",
-        "the request was sent and no answer came, so it may have been carried out",
-    )
 }

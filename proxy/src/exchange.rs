@@ -1,213 +1,266 @@
-//! HTTP/1.1 to the app, on one tunnel. A task owns the tunnel's stream, and requests take turns with its handle.
+//! HTTP/1.1 to the app, on one tunnel. Requests take turns with its handle, and read their responses straight off its
+//! stream. A task watches over the stream, sends what cannot go at once, and wakes the reader.
 
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes, BytesMut};
-use futures_util::FutureExt;
+use bytes::Bytes;
 use hatchway_policy::{Signed, Time};
-use hatchway_tunnel::{CHUNK, Ending, Stream};
+use hatchway_tunnel::{Ending, Stream};
 use http::HeaderValue;
-use hyper::client::conn::http1::{self, Connection, SendRequest};
-use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper::upgrade::OnUpgrade;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
-use crate::body::RequestBody;
+use crate::decode::{Decoder, Fault};
 use crate::grants::Entry;
 use crate::journey::Opened;
 use crate::tether::{Tether, Use};
+use crate::upload::{Cut, Upload};
 use crate::{Core, upgrade};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// How long a tunnel's last bytes are given to reach the app.
 const CLOSE_LIMIT: Duration = Duration::from_secs(30);
 
-/// Dropping it closes the tunnel, once the exchange on it is over.
-pub struct Tunnel {
-    pub sender: SendRequest<RequestBody>,
-    pub shared: Arc<Shared>,
-}
+/// Dropping it closes the tunnel.
+pub struct Tunnel(Arc<Shared>);
 
-pub struct Shared {
+struct Shared {
     capability: Arc<Signed>,
     /// As `Hatchway-Generation` gives it.
-    pub generation: HeaderValue,
+    generation: HeaderValue,
+    /// Only one core ever takes it.
     state: Mutex<State>,
 }
 
 struct State {
+    /// Absent once the task has taken it, to close it or to relay a WebSocket.
+    stream: Option<Stream>,
     /// Whose exchange is on the tunnel.
     user: Option<Arc<Entry>>,
-    uploading: bool,
-    responding: bool,
-    /// When the exchange began, its upload ended, or the exchange before it did.
+    upload: Upload,
+    /// What the stream had sent before this exchange.
+    sent_before: u64,
+    response: Progress,
+    /// When the exchange began, its upload ended, or its response began.
     since: Instant,
     timed_out: bool,
-    /// Present once the tunnel may take no further request. From then on its task must hear of every change.
-    closing: Option<Waker>,
+    /// It takes no further request. From then on its task must hear of every change.
+    closing: bool,
+    task: Option<Waker>,
+    reader: Option<Waker>,
+}
+
+enum Progress {
+    Awaited,
+    Begun,
+    Complete,
+    Abandoned,
+    /// With the client's side, and what the app sent behind its 101.
+    Switched(Box<(OnUpgrade, Bytes)>),
+}
+
+/// Why a request got no response.
+pub enum Unanswered {
+    /// Not a byte of it went.
+    Unsent(Upload),
+    TimedOut,
+    Lost,
 }
 
 impl Tunnel {
-    /// With `upgrade`, a 101 turns the tunnel into a WebSocket's.
-    pub fn start(
-        core: &Arc<Core>,
-        entry: &Entry,
-        opened: Opened,
-        upgrade: Option<oneshot::Receiver<OnUpgrade>>,
-    ) -> Self {
+    pub fn start(core: &Arc<Core>, entry: &Entry, opened: Opened) -> Self {
         let capability = opened.capability.clone();
         let (tether, stream) = Tether::new(core.clone(), entry.sandbox.clone(), opened);
-        let stream = Arc::new(Mutex::new(stream));
-        let max_head = core.proxy.settings.max_head as usize;
-        let mut http = http1::Builder::new();
-        http.max_header_size(max_head).max_buf_size(max_head.max(CHUNK) + 4096);
-        let handshake = http.handshake(TunnelIo(stream.clone())).now_or_never().and_then(Result::ok);
-        let (sender, connection) = handshake.expect("an HTTP/1.1 handshake does no I/O");
-
-        let since = Instant::now();
-        let state = State { user: None, uploading: false, responding: false, since, timed_out: false, closing: None };
+        let (user, upload, sent_before, timed_out, closing, task, reader) = Default::default();
+        let (stream, response, since) = (Some(stream), Progress::Complete, Instant::now());
+        let state = State { stream, user, upload, sent_before, response, since, timed_out, closing, task, reader };
         let generation = capability.claims().execution.generation.into();
         let shared = Arc::new(Shared { capability, generation, state: state.into() });
-        tokio::spawn(Task { tether, stream, shared: shared.clone(), uploaded: 0 }.run(connection, upgrade));
-        Self { sender, shared }
+        tokio::spawn(Task { tether, shared: shared.clone(), uploaded: 0 }.run());
+        Self(shared)
     }
 
     pub fn capability(&self) -> &Arc<Signed> {
-        &self.shared.capability
+        &self.0.capability
+    }
+
+    pub fn generation(&self) -> HeaderValue {
+        self.0.generation.clone()
     }
 
     pub fn is_closed(&self) -> bool {
-        self.shared.state.lock().closing.is_some()
+        self.0.state.lock().closing
     }
 
     pub fn takes_request(&self, now: Time) -> bool {
         now < self.capability().claims().expires() && !self.is_closed()
     }
 
-    /// For a tunnel whose response has ended cleanly. The request's body may still be going.
-    pub fn release(mut self, core: &Arc<Core>) {
-        let finish = |tunnel: Self, core: &Core| {
-            tunnel.shared.change(|state| (state.user, state.responding) = (None, false));
-            if !tunnel.is_closed() {
-                core.pool.put(tunnel);
-            }
-        };
-        if self.sender.is_ready() || self.sender.is_closed() {
-            return finish(self, core);
+    /// On a new tunnel, time has passed since the request was checked. There the task sends it, once it has looked at
+    /// the grant again.
+    pub fn send(&self, user: Arc<Entry>, upload: Upload, now: Instant) {
+        let state = &mut *self.0.state.lock();
+        (state.user, state.upload, state.response, state.since) = (Some(user), upload, Progress::Awaited, now);
+        let (Some(stream), Some(task)) = (&mut state.stream, &state.task) else { return };
+        state.sent_before = stream.counts().0;
+        if state.upload.has_body() || state.upload.poll(stream, &mut Context::from_waker(task)).is_pending() {
+            task.wake_by_ref();
         }
-        let core = core.clone();
-        tokio::spawn(async move {
-            _ = self.sender.ready().await;
-            finish(self, &core);
-        });
+    }
+
+    /// Takes one step of reading the response.
+    pub fn poll_read<T>(
+        &self,
+        cx: &Context<'_>,
+        step: impl FnOnce(&mut Stream) -> Poll<Result<T, Fault>>,
+    ) -> Poll<Result<T, Fault>> {
+        let mut state = self.0.state.lock();
+        let read = step(state.stream.as_mut().ok_or(Fault::Lost)?);
+        if read.is_pending() {
+            state.reader = Some(cx.waker().clone());
+        }
+        read
+    }
+
+    pub fn unanswered(self) -> Unanswered {
+        let mut state = self.0.state.lock();
+        match state.stream.as_ref().map(Stream::counts) {
+            _ if state.timed_out => Unanswered::TimedOut,
+            Some((sent, _)) if sent == state.sent_before => Unanswered::Unsent(std::mem::take(&mut state.upload)),
+            _ => Unanswered::Lost,
+        }
+    }
+
+    pub fn responding(&self) {
+        let mut state = self.0.state.lock();
+        state.response = Progress::Begun;
+        state.task.iter().filter(|_| state.closing).for_each(Waker::wake_by_ref);
+    }
+
+    /// From here on the tunnel is a WebSocket's.
+    pub fn switch(self, client: OnUpgrade, decoder: &Decoder) {
+        self.0.state.lock().response = Progress::Switched(Box::new((client, decoder.read_ahead())));
+    }
+
+    /// For a tunnel whose response is complete. It goes back to the pool if the whole exchange ended cleanly.
+    pub fn finish(self, core: &Core, reusable: bool, now: Instant) {
+        let mut state = self.0.state.lock();
+        (state.response, state.since) = (Progress::Complete, now);
+        if reusable && !state.closing && state.upload.is_done() && state.stream.as_ref().is_some_and(is_quiet) {
+            state.user = None;
+            drop(state);
+            core.pool.put(self);
+        }
     }
 }
 
-impl Shared {
-    pub fn begin(&self, user: Arc<Entry>, uploading: bool, now: Instant) {
-        self.change(|state| (state.user, state.uploading, state.since) = (Some(user), uploading, now));
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if matches!(state.response, Progress::Awaited | Progress::Begun) {
+            state.response = Progress::Abandoned;
+        }
+        state.closing = true;
+        state.task.iter().for_each(Waker::wake_by_ref);
     }
+}
 
-    pub fn uploaded(&self) {
-        self.change(|state| (state.uploading, state.since) = (false, Instant::now()));
-    }
-
-    pub fn responding(&self, now: Instant) {
-        self.change(|state| (state.responding, state.since) = (true, now));
-    }
-
-    pub fn timed_out(&self) -> bool {
-        self.state.lock().timed_out
-    }
-
-    fn change(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock();
-        change(&mut state);
-        state.closing.iter().for_each(Waker::wake_by_ref);
-    }
+/// Whether the app has neither said anything nor closed.
+fn is_quiet(stream: &Stream) -> bool {
+    stream.front().is_empty() && stream.peer_end().is_none()
 }
 
 struct Task {
     tether: Tether,
-    stream: Arc<Mutex<Stream>>,
     shared: Arc<Shared>,
     /// What had been sent when the clock last struck.
     uploaded: u64,
 }
 
 impl Task {
-    async fn run(mut self, mut http: Connection<TunnelIo, RequestBody>, upgrade: Option<oneshot::Receiver<OnUpgrade>>) {
+    async fn run(mut self) {
+        let shared = self.shared.clone();
         let mut clock = pin!(sleep_until(Instant::now() + self.tick()));
-        let ending = poll_fn(|cx| self.poll(cx, &mut http, clock.as_mut())).await;
-        let user = {
-            let mut state = self.shared.state.lock();
-            state.closing = Some(Waker::noop().clone());
-            state.user.take()
+        let ending = poll_fn(|cx| self.poll(&mut shared.state.lock(), cx, clock.as_mut())).await;
+        let (stream, user, response) = {
+            let mut state = shared.state.lock();
+            (state.closing, state.upload) = (true, Upload::default());
+            state.reader.take().into_iter().for_each(Waker::wake);
+            (state.stream.take(), state.user.take(), std::mem::replace(&mut state.response, Progress::Abandoned))
         };
-        self.tether.core.pool.prune(&self.shared.capability);
-        let read_ahead = Bytes::copy_from_slice(&http.into_parts().read_buf);
-        let (Some(ending), Some(stream)) = (ending, Arc::into_inner(self.stream)) else { return };
-
-        let (mut tether, mut stream) = (self.tether, stream.into_inner());
-        if let (Some(upgrade), Some(user), Ending::Close) = (upgrade, user, ending) {
-            tokio::spawn(upgrade::relay(tether, stream, user, upgrade, read_ahead));
-        } else {
-            Box::pin(close(&mut tether, &mut stream, ending)).await;
+        self.tether.core.pool.prune(&shared.capability);
+        let Some((mut stream, ending)) = stream.zip(ending) else { return };
+        match (response, user) {
+            (Progress::Switched(switch), Some(user)) => {
+                tokio::spawn(upgrade::relay(self.tether, stream, user, switch.0, switch.1));
+            }
+            _ => Box::pin(close(&mut self.tether, &mut stream, ending)).await,
         }
     }
 
     /// Ready with how to end the tunnel, or with `None` to reset it.
-    fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        http: &mut Connection<TunnelIo, RequestBody>,
-        mut clock: Pin<&mut Sleep>,
-    ) -> Poll<Option<Ending>> {
-        let shared = &*self.shared;
-        let tick = self.tick();
-        let mut state = shared.state.lock();
-        let using = match &state.user {
-            None => Use::None,
-            Some(user) if state.uploading || state.responding => Use::Streaming(user),
-            Some(user) => Use::Awaiting(user),
+    fn poll(&mut self, state: &mut State, cx: &mut Context<'_>, clock: Pin<&mut Sleep>) -> Poll<Option<Ending>> {
+        state.task.get_or_insert_with(|| cx.waker().clone());
+        if self.is_overdue(state, cx, clock) {
+            state.timed_out = true;
+            return Poll::Ready(state.user.is_none().then_some(Ending::Close));
+        }
+        let Some(stream) = &mut state.stream else { return Poll::Ready(None) };
+        let using = match (&state.user, &state.response) {
+            (None, _) | (_, Progress::Abandoned) => Use::None,
+            (_, Progress::Complete) if state.upload.is_done() => Use::None,
+            (Some(user), Progress::Awaited) if !state.upload.has_body() => Use::Awaiting(user),
+            (Some(user), _) => Use::Streaming(user),
         };
-        if self.tether.before(&mut self.stream.lock(), cx, using).is_err() {
+        if self.tether.before(stream, cx, using).is_err() {
             return Poll::Ready(None);
         }
-        // One timer that is set again only when it strikes, so that a request pays for none.
+        let has_ended = !matches!(stream.peer_end(), None | Some(Ending::Park));
+        // An app that has already closed is sent nothing, so that the request can go on another tunnel.
+        let is_too_late = has_ended && stream.counts().0 == state.sent_before;
+        if !state.upload.is_done() && !is_too_late && !matches!(state.response, Progress::Abandoned) {
+            match state.upload.poll(stream, cx) {
+                Poll::Ready(Err(Cut)) => return Poll::Ready(Some(Ending::Abort)),
+                Poll::Ready(Ok(())) => state.since = Instant::now(),
+                Poll::Pending => {}
+            }
+        }
+        self.tether.after(stream, cx);
+        if !is_quiet(stream) {
+            state.reader.take().into_iter().for_each(Waker::wake);
+        }
+
+        state.closing |= self.tether.is_outdated() || (state.user.is_none() && !is_quiet(stream));
+        match state.response {
+            Progress::Awaited | Progress::Begun => Poll::Pending,
+            Progress::Complete if !state.closing => Poll::Pending,
+            // An app may answer first, and read the body afterwards.
+            Progress::Complete if !state.upload.is_done() && !has_ended => Poll::Pending,
+            _ => Poll::Ready(Some(if state.upload.is_done() { Ending::Close } else { Ending::Abort })),
+        }
+    }
+
+    /// One timer that is set again only when it strikes, so that a request pays for none.
+    fn is_overdue(&mut self, state: &mut State, cx: &mut Context<'_>, mut clock: Pin<&mut Sleep>) -> bool {
         while clock.as_mut().poll(cx).is_ready() {
-            let (now, (sent, _)) = (Instant::now(), self.stream.lock().counts());
-            if std::mem::replace(&mut self.uploaded, sent) != sent && state.uploading {
+            let (now, (sent, _)) = (Instant::now(), state.stream.as_ref().map(Stream::counts).unwrap_or_default());
+            let is_uploading = std::mem::replace(&mut self.uploaded, sent) != sent && !state.upload.is_done();
+            if is_uploading || matches!(state.response, Progress::Begun) {
                 state.since = now;
             }
             let limit =
                 if state.user.is_some() { self.tether.core.proxy.settings.response_timeout } else { IDLE_LIMIT };
-            let due = if state.responding { now + tick } else { state.since + limit };
-            if now >= due {
-                state.timed_out = true;
-                return Poll::Ready(state.user.is_none().then_some(Ending::Close));
+            if now >= state.since + limit {
+                return true;
             }
-            clock.as_mut().reset(due.min(now + tick));
+            clock.as_mut().reset((state.since + limit).min(now + self.tick()));
         }
-        if self.tether.is_outdated() {
-            if state.user.is_none() {
-                return Poll::Ready(Some(Ending::Close));
-            }
-            state.closing.get_or_insert_with(|| cx.waker().clone());
-        }
-        drop(state);
-
-        let finished = http.poll_without_shutdown(cx);
-        self.tether.after(&mut self.stream.lock(), cx);
-        let whole = ready!(finished).is_ok() && !shared.state.lock().uploading;
-        Poll::Ready(Some(if whole { Ending::Close } else { Ending::Abort }))
+        false
     }
 
     fn tick(&self) -> Duration {
@@ -225,62 +278,4 @@ pub async fn close(tether: &mut Tether, stream: &mut Stream, ending: Ending) {
         if stream.has_tunnel() || stream.parked().is_some() { Poll::Pending } else { Poll::Ready(()) }
     });
     _ = timeout(CLOSE_LIMIT, closing).await;
-}
-
-/// Only the tunnel's own task polls this, and that task has already pumped the stream and left its waker there.
-struct TunnelIo(Arc<Mutex<Stream>>);
-
-impl Read for TunnelIo {
-    fn poll_read(self: Pin<&mut Self>, _: &mut Context<'_>, mut buf: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
-        let mut stream = self.0.lock();
-        if stream.front().is_empty() {
-            return match stream.peer_end() {
-                None | Some(Ending::Park) => Poll::Pending,
-                Some(Ending::Eof) => Poll::Ready(Ok(())),
-                Some(Ending::Close | Ending::Abort) => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
-            };
-        }
-        while let count @ 1.. = stream.front().len().min(buf.remaining()) {
-            buf.put_slice(&stream.take(count));
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl Write for TunnelIo {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    /// Never fails: an app that stops reading may have answered, and reading shows how the stream ended.
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let mut stream = self.0.lock();
-        let wanted = bufs.iter().map(|buf| buf.len()).sum::<usize>().min(CHUNK);
-        let sent = ready!(stream.poll_room(cx, wanted)).and_then(|room| {
-            let mut frame = BytesMut::with_capacity(room).limit(room);
-            bufs.iter().for_each(|buf| frame.put_slice(&buf[..buf.len().min(frame.remaining_mut())]));
-            stream.send(frame.into_inner().freeze()).map(|()| room)
-        });
-        sent.map(|count| Poll::Ready(Ok(count))).unwrap_or_else(|_| {
-            stream.reset();
-            cx.waker().wake_by_ref();
-            Poll::Pending
-        })
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
 }

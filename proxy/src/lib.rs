@@ -8,6 +8,7 @@ mod accept;
 mod activity;
 mod body;
 mod certificate;
+mod decode;
 mod dispatch;
 mod exchange;
 mod frames;
@@ -24,6 +25,7 @@ mod server;
 mod target;
 mod tether;
 mod upgrade;
+mod upload;
 mod visit;
 mod workers;
 

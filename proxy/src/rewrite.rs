@@ -1,121 +1,123 @@
 //! What the app sees of a request, and the client of a response: all of it, less Hatchway's own fields and those that
 //! belong to one hop.
 
+use bytes::Bytes;
 use hatchway_api::{Code, headers};
 use http::header::*;
-use http::uri::PathAndQuery;
-use http::{StatusCode, Uri, Version, request, response};
+use http::{StatusCode, Version, request, response};
 
 use crate::refusal::Refusal;
 use crate::target::{lists, words};
 
-const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-
-/// The truth about a client's connection.
-pub struct Forwarded {
-    pub address: HeaderValue,
-    pub scheme: HeaderValue,
+/// The fields that give the truth about a client's connection, as they are written.
+pub fn forwarded(client: std::net::IpAddr, scheme: &str) -> String {
+    format!("x-forwarded-for: {}\r\nx-forwarded-proto: {scheme}\r\n", client.to_canonical())
 }
 
-pub fn request(head: &mut request::Parts, has_body: bool, websocket: bool, forwarded: &Forwarded) {
-    let fields = &mut head.headers;
-    if let Some(authority) = head.uri.authority() {
-        if let Ok(host) = HeaderValue::from_str(authority.as_str()) {
-            fields.insert(HOST, host);
+/// The head in HTTP/1.1. `length` is the body's, if that is known. The framing is always stated afresh, so that the
+/// app cannot read it otherwise than the proxy did. hyper has refused any name, value or target that holds a line break.
+pub fn request(head: &request::Parts, length: Option<u64>, websocket: bool, forwarded: &str) -> Bytes {
+    let fields = &head.headers;
+    let mut out = Vec::with_capacity(512);
+    let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
+    let slash = if target.starts_with(['/', '*']) { "" } else { "/" };
+    [head.method.as_str(), " ", slash, target, " HTTP/1.1\r\n"]
+        .iter()
+        .for_each(|part| out.extend_from_slice(part.as_bytes()));
+    let host = head.uri.authority().map(|authority| authority.as_str().as_bytes());
+    let host = host.or_else(|| fields.get(HOST).map(HeaderValue::as_bytes)).unwrap_or_default();
+    write(&mut out, "host", host);
+
+    let (one_hop, joins_cookies) = (OneHop::of(fields), head.version == Version::HTTP_2);
+    let (mut cookies, mut states_length, mut takes_trailers) = (Vec::new(), false, false);
+    for (name, value) in fields {
+        match name.as_str() {
+            "content-length" => states_length = true,
+            "te" => takes_trailers = lists(fields, &TE, "trailers"),
+            "host" | "forwarded" | "transfer-encoding" => {}
+            // Some servers read an underscore in a name as a hyphen.
+            text if one_hop.has(name) || text.starts_with("x-forwarded") || text.starts_with("x_forwarded") => {}
+            "cookie" if joins_cookies => cookies.push(value.as_bytes()),
+            text => write(&mut out, text, value.as_bytes()),
         }
-        head.uri = Uri::from(head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")));
     }
-    let mut takes_trailers = false;
-    let mut cookies = 0;
-    strip(fields, |name, value| match name.as_str() {
-        "te" => {
-            takes_trailers |= value.as_bytes().windows(8).any(|word| word.eq_ignore_ascii_case(b"trailers"));
-            true
-        }
-        "cookie" => {
-            cookies += 1;
-            false
-        }
-        "forwarded" => true,
-        // Some servers read an underscore in a name as a hyphen.
-        name => name.starts_with("x-forwarded") || name.starts_with("x_forwarded"),
-    });
-    if cookies > 1 && head.version == Version::HTTP_2 {
-        let joined = fields.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
-        if let Ok(cookie) = HeaderValue::from_bytes(&joined) {
-            fields.insert(COOKIE, cookie);
+    if !cookies.is_empty() {
+        write(&mut out, "cookie", &cookies.join(&b"; "[..]));
+    }
+    match length {
+        Some(0) if !states_length => {}
+        Some(length) => write(&mut out, "content-length", HeaderValue::from(length).as_bytes()),
+        None => {
+            let inner = words(fields, &TRANSFER_ENCODING).filter(|coding| !coding.eq_ignore_ascii_case(b"chunked"));
+            write(&mut out, "transfer-encoding", &inner.chain([&b"chunked"[..]]).collect::<Vec<_>>().join(&b", "[..]));
         }
     }
     if websocket {
-        upgrade(fields);
+        out.extend_from_slice(b"connection: Upgrade\r\nupgrade: websocket\r\n");
     } else if takes_trailers {
-        fields.insert(TE, HeaderValue::from_static("trailers"));
-        fields.insert(CONNECTION, HeaderValue::from_static("te"));
+        out.extend_from_slice(b"connection: te\r\nte: trailers\r\n");
     }
-    // Said outright, since hyper would take a GET of unknown length to have no body.
-    if has_body && !fields.contains_key(CONTENT_LENGTH) && !fields.contains_key(TRANSFER_ENCODING) {
-        fields.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    write(&mut out, "x-forwarded-host", host);
+    out.extend_from_slice(forwarded.as_bytes());
+    out.extend_from_slice(b"\r\n");
+    out.into()
+}
+
+/// The end of a chunked request. Its trailers cannot bring in what its head could not.
+pub fn last_chunk(mut fields: HeaderMap) -> Bytes {
+    trailers(&mut fields);
+    let mut out = b"0\r\n".to_vec();
+    for (name, value) in fields.iter().filter(|(name, _)| !name.as_str().contains("forwarded") && **name != HOST) {
+        write(&mut out, name.as_str(), value.as_bytes());
     }
-    if let Some(host) = fields.get(HOST).cloned() {
-        fields.insert(X_FORWARDED_HOST, host);
-    }
-    fields.insert(X_FORWARDED_FOR, forwarded.address.clone());
-    fields.insert(X_FORWARDED_PROTO, forwarded.scheme.clone());
-    head.version = Version::HTTP_11;
+    out.extend_from_slice(b"\r\n");
+    out.into()
+}
+
+fn write(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(b": ");
+    out.extend_from_slice(value);
+    out.extend_from_slice(b"\r\n");
 }
 
 pub fn response(head: &mut response::Parts, websocket: bool, generation: HeaderValue) -> Result<(), Refusal> {
-    let not_http = |detail| Refusal::new(Code::BadGateway, "bad_response", detail);
     let fields = &mut head.headers;
     let switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
     if switching && !(websocket && lists(fields, &UPGRADE, "websocket")) {
-        return Err(not_http("the app switched to a protocol that the request did not ask for"));
+        let detail = "the app switched to a protocol that the request did not ask for";
+        return Err(Refusal::new(Code::BadGateway, "bad_response", detail));
     }
-    let (mut coded, mut only_chunked) = (false, true);
-    strip(fields, |name, value| {
-        let is_coding = name == TRANSFER_ENCODING;
-        coded |= is_coding;
-        only_chunked &= !is_coding || value.as_bytes().eq_ignore_ascii_case(b"chunked");
-        is_coding
-    });
-    if !only_chunked {
-        return Err(not_http("the app used a transfer coding other than chunked"));
-    }
-    if coded {
-        fields.remove(CONTENT_LENGTH);
-    }
+    let one_hop = OneHop::of(fields);
+    fields.retain(|name, _| name == CONTENT_LENGTH || !one_hop.has(name));
     if switching {
-        upgrade(fields);
+        fields.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        fields.insert(UPGRADE, HeaderValue::from_static("websocket"));
     }
     fields.insert(headers::GENERATION, generation);
-    head.version = Version::HTTP_11;
     Ok(())
 }
 
 pub fn trailers(fields: &mut HeaderMap) {
-    fields.retain(|name, _| !name.as_str().starts_with(headers::PREFIX));
+    let one_hop = OneHop(Vec::new());
+    fields.retain(|name, _| !one_hop.has(name) && name != CONTENT_LENGTH && name != TRANSFER_ENCODING);
 }
 
-/// Removes Hatchway's fields, those of one hop, and any that `also` picks.
-fn strip(fields: &mut HeaderMap, mut also: impl FnMut(&HeaderName, &HeaderValue) -> bool) {
-    let usual = |word: &[u8]| {
-        ["keep-alive", "close", "upgrade", "te"].iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()))
-    };
-    let named =
-        words(fields, &CONNECTION).filter(|word| !usual(word)).filter_map(|word| HeaderName::from_bytes(word).ok());
-    // Naming one of these must not change where a message ends, or whom it is for.
-    let named: Vec<_> = named.filter(|name| ![HOST, CONTENT_LENGTH, TRANSFER_ENCODING].contains(name)).collect();
-    fields.retain(|name, value| {
+/// The fields that stop at the proxy: Hatchway's own, the usual ones, and these, which `Connection` names.
+struct OneHop(Vec<HeaderName>);
+
+impl OneHop {
+    fn of(fields: &HeaderMap) -> Self {
+        let usual =
+            |word: &[u8]| ["keep-alive", "close", "upgrade"].iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()));
+        let named = words(fields, &CONNECTION).filter(|word| !usual(word));
+        Self(named.filter_map(|word| HeaderName::from_bytes(word).ok()).collect())
+    }
+
+    fn has(&self, name: &HeaderName) -> bool {
         let text = name.as_str();
-        let one_hop =
-            matches!(text, "connection" | "keep-alive" | "proxy-connection" | "upgrade") || named.contains(name);
-        !(one_hop || text.starts_with(headers::PREFIX) || also(name, value))
-    });
-}
-
-fn upgrade(fields: &mut HeaderMap) {
-    fields.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
-    fields.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        matches!(text, "connection" | "keep-alive" | "proxy-connection" | "upgrade")
+            || text.starts_with(headers::PREFIX)
+            || self.0.contains(name)
+    }
 }

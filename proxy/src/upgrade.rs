@@ -13,7 +13,6 @@ use hatchway_tunnel::{Ending, Stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::body::OpenStream;
@@ -30,14 +29,8 @@ const LAST_BYTES_LIMIT: Duration = Duration::from_secs(10);
 /// A revoked stream ends within a second, whether or not its client reads.
 const CLOSE_FRAME_LIMIT: Duration = Duration::from_millis(500);
 
-/// `switched` fails if the app did not answer 101. `read_ahead` is what the app sent behind that answer.
-pub async fn relay(
-    mut tether: Tether,
-    mut stream: Stream,
-    user: Arc<Entry>,
-    switched: oneshot::Receiver<OnUpgrade>,
-    read_ahead: Bytes,
-) {
+/// `read_ahead` is what the app sent behind its 101.
+pub async fn relay(mut tether: Tether, mut stream: Stream, user: Arc<Entry>, switched: OnUpgrade, read_ahead: Bytes) {
     let Some((client, early)) = Box::pin(client(&mut tether, &mut stream, &user, switched)).await else {
         return Box::pin(close(&mut tether, &mut stream, Ending::Close)).await;
     };
@@ -80,9 +73,9 @@ async fn client(
     tether: &mut Tether,
     stream: &mut Stream,
     user: &Arc<Entry>,
-    switched: oneshot::Receiver<OnUpgrade>,
+    switched: OnUpgrade,
 ) -> Option<(ClientIo, Bytes)> {
-    let mut upgraded = pin!(async { switched.await.ok()?.await.ok()?.downcast::<TokioIo<ClientIo>>().ok() });
+    let mut upgraded = pin!(async { switched.await.ok()?.downcast::<TokioIo<ClientIo>>().ok() });
     let parts = poll_fn(|cx| {
         if tether.before(stream, cx, Use::Streaming(user)).is_err() {
             return Poll::Ready(None);

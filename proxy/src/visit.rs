@@ -10,15 +10,14 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use hatchway_tunnel::socket::Socket;
-use http::{HeaderValue, StatusCode};
+use http::StatusCode;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
-use crate::Core;
 use crate::metrics::{self, CONNECTIONS, Counted};
 use crate::refusal::{Form, Refusal};
-use crate::rewrite::Forwarded;
+use crate::{Core, rewrite};
 
 const LINGER_LIMIT: Duration = Duration::from_secs(2);
 
@@ -26,7 +25,7 @@ pub type Transport = Either<Socket, Box<TlsStream<Socket>>>;
 
 pub struct Visit {
     pub core: Arc<Core>,
-    forwarded: Forwarded,
+    forwarded: String,
     begun: AtomicU64,
     ended: AtomicU64,
     /// Bytes have come since the last response, and have not made a whole head yet.
@@ -38,8 +37,7 @@ pub struct Visit {
 
 impl Visit {
     pub fn new(core: Arc<Core>, client: IpAddr, scheme: &'static str) -> Arc<Self> {
-        let address = HeaderValue::from_str(&client.to_canonical().to_string()).expect("an address is plain ASCII");
-        let forwarded = Forwarded { address, scheme: HeaderValue::from_static(scheme) };
+        let forwarded = rewrite::forwarded(client, scheme);
         let (begun, ended, answering) = Default::default();
         Arc::new(Self {
             core,
@@ -77,7 +75,7 @@ impl Serving {
         &self.0.core
     }
 
-    pub fn forwarded(&self) -> &Forwarded {
+    pub fn forwarded(&self) -> &str {
         &self.0.forwarded
     }
 }

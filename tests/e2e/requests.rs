@@ -112,6 +112,67 @@ async fn the_client_sees_the_response_as_sent_but_an_app_cannot_speak_for_hatchw
 }
 
 #[tokio::test]
+async fn a_response_is_framed_rightly_however_it_is_cut_and_an_ambiguous_one_is_refused() {
+    let up = up().await;
+    let app = up.app("framed").await;
+    for path in ["/say-and-hold", "/say-slowly"] {
+        for (answer, expected) in [
+            ("HTTP/1.1 200 OK|Content-Length: 5|Content-Length: 5|Connection: close||hello", Some("hello")),
+            ("|HTTP/1.1 103 Hints|Link: </a>||HTTP/1.0 200|Content-Length: 5||hello, and more", Some("hello")),
+            (
+                "HTTP/1.0 200 OK|Transfer-Encoding: Chunked|Content-Length: 1||2;x=y|he|A|llo, world|0|X: 1||",
+                Some("hello, world"),
+            ),
+            ("HTTP/1.0 204 No Content||", Some("")),
+            ("HTTP/1.0 304 Not Modified|Content-Length: 9||", Some("")),
+            ("HTTP/1.1 200 OK|Content-Length: 5|Content-Length: 6||hello", None),
+            ("HTTP/1.1 200 OK|Content-Length: +5||hello", None),
+            ("HTTP/1.1 200 OK|Transfer-Encoding: gzip, chunked||0||", None),
+            ("HTTP/1.1 200 OK|No colon||", None),
+            ("SSH-2.0-OpenSSH|", None),
+        ] {
+            for version in BOTH {
+                let reply = say(&app.visitor, version, "POST", path, answer).await.unwrap();
+                let refused = reply.outcome() == (502, "bad_gateway");
+                assert_eq!((!refused).then(|| reply.text()), expected, "{answer}");
+            }
+        }
+        for answer in ["5|hello, world|0||", "five|hello|0||"] {
+            let answer = format!("HTTP/1.1 200 OK|Transfer-Encoding: chunked||{answer}");
+            assert!(say(&app.visitor, Version::HTTP_11, "GET", path, &answer).await.is_err(), "{answer}");
+        }
+    }
+
+    // The app is told one length, which is the one that the proxy went by.
+    let smuggling = app
+        .visitor
+        .head("GET /inspect", "Content-Length: 3\r\nTransfer-Encoding: chunked\r\nConnection: transfer-encoding\r\n");
+    let mut seen = String::new();
+    app.visitor
+        .bare((smuggling + "5\r\nhello\r\n0\r\n\r\n").as_bytes())
+        .await
+        .1
+        .read_to_string(&mut seen)
+        .await
+        .unwrap();
+    assert!(seen.contains(r#""body":"hello""#) && !seen.contains("content-length"), "{seen}");
+}
+
+#[tokio::test]
+async fn an_answer_that_comes_before_the_upload_has_ended_reaches_the_client() {
+    let up = up().await;
+    let app = up.app("early").await;
+    for version in BOTH {
+        let mut connection = app.visitor.connect(version).await;
+        let request =
+            connection.request("POST", "/say-and-hold").header("x-say", "HTTP/1.1 413 No|Content-Length: 3||big");
+        let endless = streamed(stream::iter(Pattern::pieces(100_000)).chain(stream::pending()));
+        assert_eq!(soon("the answer", connection.exchange(request, endless)).await.unwrap().text(), "big");
+        assert_eq!(app.visitor.post("/").await.text(), "early");
+    }
+}
+
+#[tokio::test]
 async fn streams_arrive_as_they_are_written_and_none_waits_for_another() {
     let up = up().await;
     let app = up.app("streams").await;

@@ -138,10 +138,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Splice<T> {
                     stream.reset();
                 }
             } else {
-                let room = ready!(stream.poll_room(cx, self.outgoing.len()));
-                if room.and_then(|room| stream.send(self.outgoing.split_to(room))).is_err() {
-                    stream.reset();
-                }
+                ready!(stream.poll_send(cx, &mut self.outgoing));
             }
         }
         Poll::Ready(())

@@ -151,6 +151,24 @@ impl Stream {
         self.wire.as_mut().ok_or(Broken::Reset)?.send(bytes)
     }
 
+    /// Ready when all of `bytes` has gone. If the tunnel fails, the stream is left reset and the task is woken.
+    pub fn poll_send(&mut self, cx: &mut Context<'_>, bytes: &mut Bytes) -> Poll<()> {
+        while !bytes.is_empty() {
+            let room = ready!(self.poll_room(cx, bytes.len()));
+            if room
+                .and_then(|room| {
+                    self.send(if room < bytes.len() { bytes.split_to(room) } else { std::mem::take(bytes) })
+                })
+                .is_err()
+            {
+                self.reset();
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(())
+    }
+
     /// Ends this half, unless it has ended.
     pub fn end(&mut self, ending: Ending) {
         let Some(wire) = self.wire.as_mut().filter(|_| self.own_end.is_none()) else { return };

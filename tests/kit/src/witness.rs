@@ -13,7 +13,7 @@
 //! | `/trailers` | a body, and the request's trailers as its own |
 //! | `/echo` | a WebSocket echo |
 //! | `/bytes/…` | an upgrade, and then bare bytes |
-//! | `/say`, `/say-and-hold` | the bytes in the field `x-say`, with `|` for CRLF, whether or not they are HTTP |
+//! | `/say`, `/say-and-hold`, `/say-slowly` | the bytes in the field `x-say`, with `|` for CRLF, whether or not they are HTTP |
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
@@ -159,7 +159,12 @@ impl Witness {
             taken = taken.wait_for(Option::is_some) => taken?.clone().unwrap_or_default(),
         };
         let mut tcp = http.into_parts().io.into_inner();
-        tcp.write_all(first.as_bytes()).await?;
+        for piece in first.as_bytes().chunks(if path == "/say-slowly" { 1 } else { usize::MAX }) {
+            tcp.write_all(piece).await?;
+            if piece.len() == 1 {
+                sleep(Duration::from_micros(1)).await;
+            }
+        }
         self.bare(tcp, &path).await
     }
 
@@ -246,7 +251,7 @@ impl Witness {
     async fn bare(&self, mut tcp: TcpStream, path: &str) -> Result<()> {
         match path {
             "/say" => {}
-            "/say-and-hold" => drop(tokio::io::copy(&mut tcp, &mut tokio::io::sink()).await?),
+            "/say-and-hold" | "/say-slowly" => drop(tokio::io::copy(&mut tcp, &mut tokio::io::sink()).await?),
             // Takes all that the client sends, and answers only when the gate is open.
             "/bytes/answer-after-gate" => {
                 let mut all = Vec::new();

@@ -1,0 +1,66 @@
+//! Writes a request to a stream as HTTP/1.1, with its body as that arrives.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hatchway_tunnel::Stream;
+use http_body::Body;
+use hyper::body::Incoming;
+
+use crate::rewrite;
+
+#[derive(Default)]
+pub struct Upload {
+    outgoing: Bytes,
+    /// Absent if there is none, or no more. It is not read until the head has gone.
+    body: Option<Incoming>,
+    chunked: bool,
+}
+
+/// The client's body failed.
+pub struct Cut;
+
+impl Upload {
+    pub fn new(head: Bytes, body: Incoming) -> Self {
+        let length = body.size_hint().exact();
+        Self { outgoing: head, chunked: length.is_none(), body: (length != Some(0)).then_some(body) }
+    }
+
+    /// The same request again, if it has no body.
+    pub fn copy(&self) -> Option<Self> {
+        self.body.is_none().then(|| Self { outgoing: self.outgoing.clone(), ..Self::default() })
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.body.is_some()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.outgoing.is_empty() && self.body.is_none()
+    }
+
+    /// A tunnel that takes no more is no error here: the app may have answered, and reading shows how it ended.
+    pub fn poll(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<Result<(), Cut>> {
+        loop {
+            ready!(stream.poll_send(cx, &mut self.outgoing));
+            let Some(body) = &mut self.body else { return Poll::Ready(Ok(())) };
+            let frame = ready!(Pin::new(&mut *body).poll_frame(cx)).transpose().map_err(|_| Cut)?;
+            match frame.map(|frame| frame.into_data()) {
+                Some(Ok(data)) if !self.chunked => {
+                    self.body.take_if(|body| body.size_hint().exact() == Some(0));
+                    self.outgoing = data;
+                }
+                Some(Ok(data)) if data.is_empty() => {}
+                Some(Ok(data)) => {
+                    self.outgoing = [format!("{:x}\r\n", data.len()).as_bytes(), &data, b"\r\n"].concat().into()
+                }
+                _ if !self.chunked => return Poll::Ready(Err(Cut)),
+                last => {
+                    let trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
+                    (self.outgoing, self.body) = (rewrite::last_chunk(trailers.unwrap_or_default()), None);
+                }
+            }
+        }
+    }
+}
