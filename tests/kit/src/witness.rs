@@ -170,6 +170,10 @@ impl Witness {
 
     async fn respond(self: Arc<Self>, request: Request<Incoming>, from: u16) -> Result<Response<Body>> {
         let (head, mut body) = request.into_parts();
+        // hyper closes a connection whose request it has not read to the end.
+        if matches!(head.uri.path().split('/').nth(1), Some("" | "once" | "dialler" | "delay" | "gate")) {
+            (&mut body).collect().await?;
+        }
         let mut response = Response::builder();
         let body = match head.uri.path().split('/').skip(1).collect::<Vec<_>>()[..] {
             [""] => full(self.name.clone()),
@@ -184,7 +188,6 @@ impl Witness {
                 )
             }
             ["once", name, client, number] => {
-                body.collect().await?;
                 let number = number.parse()?;
                 let before = self.last_posts.lock().insert(client.into(), number);
                 self.count(|tally| {
