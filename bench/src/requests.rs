@@ -76,9 +76,9 @@ pub async fn run(programs: Programs, settings: Settings) -> Result<()> {
     for version in BOTH {
         let mut rounds = [Vec::new(), Vec::new()];
         for round in 0..=settings.rounds {
-            // Hatchway's client holds a token. The peer's holds what the peer can check, which lives two minutes.
-            let visitors = [app.visitor.clone(), app.pinned(Protocol::Http).await];
-            for ((contender, visitor), results) in contenders.iter().zip(visitors).zip(&mut rounds) {
+            // Both get the same request, so it holds what the peer can check. A token would be 500 bytes shorter.
+            let visitor = app.pinned(Protocol::Http).await;
+            for (contender, results) in contenders.iter().zip(&mut rounds) {
                 // The first round only warms up.
                 let requests = if round == 0 { 20_000 } else { settings.requests };
                 let result = measure(contender, &visitor, version, requests, settings.bytes).await?;
