@@ -36,7 +36,8 @@ impl Switched {
                 shared.send_modify(|state| state.connections += 1);
                 let (own, mut state) = (shared.borrow().connections, shared.subscribe());
                 tokio::spawn(async move {
-                    let mut control = TcpStream::connect(control).await.unwrap();
+                    // The test may have killed control.
+                    let Ok(mut control) = TcpStream::connect(control).await else { return };
                     tokio::select! {
                         biased;
                         _ = state.wait_for(|state| state.only.is_some_and(|only| only != own)) => {}
