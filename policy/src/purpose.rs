@@ -16,6 +16,10 @@ pub enum Purpose {
 }
 
 impl Purpose {
+    pub fn is_websocket(self) -> bool {
+        matches!(self, Self::ServicePort { protocol: Protocol::Websocket, .. })
+    }
+
     /// Whether a capability for `self` is good for `asked`.
     pub fn covers(self, asked: Self) -> Result<(), Reason> {
         use Purpose::{Control, ServicePort};

@@ -8,7 +8,7 @@ use futures_util::future::{BoxFuture, Either};
 use hatchway_api::secret::redact;
 use hatchway_api::{Code, Digest, headers, now};
 use hatchway_policy::grant::Pass;
-use hatchway_policy::{Protocol, Purpose, Reason, Time};
+use hatchway_policy::{Purpose, Reason, Time};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Uri};
 use http_body::Body;
@@ -28,7 +28,8 @@ use crate::upload::Upload;
 use crate::visit::Serving;
 use crate::{Core, rewrite};
 
-/// A warm request is checked and rewritten before there is any future, which keeps that small.
+/// The grant is looked up and the head rewritten before there is any future, which keeps that small. The check itself is
+/// in [`Errand::pooled`].
 pub fn respond(
     mut request: Request<Incoming>,
     serving: Serving,
@@ -36,12 +37,12 @@ pub fn respond(
     let (started, form) = (Instant::now(), Form::asked_for(request.headers()));
     let logged =
         serving.core().proxy.settings.access_log.then(|| Box::new((request.method().clone(), request.uri().clone())));
-    let mut record = Record { started, form, purpose: None, entry: None, logged };
+    let mut receipt = Receipt { started, form, purpose: None, entry: None, logged };
     let traveller = Traveller::Request { navigation: is_navigation(&request, form) };
     let upgrade = request.extensions_mut().remove::<OnUpgrade>();
     let (head, body) = request.into_parts();
-    let found = find_entry(serving.core(), &head, &mut record);
-    let websocket = matches!(record.purpose, Some(Purpose::ServicePort { protocol: Protocol::Websocket, .. }));
+    let found = find_entry(serving.core(), &head, &mut receipt);
+    let websocket = receipt.purpose.is_some_and(Purpose::is_websocket);
     let upload = Upload::new(rewrite::request(&head, body.size_hint().exact(), websocket, serving.forwarded()), body);
     let (method, upgrade) = (head.method, upgrade.filter(|_| websocket));
 
@@ -52,15 +53,15 @@ pub fn respond(
             Err(refusal) => Err(refusal),
         };
         let entry = match entry {
-            Ok(entry) => record.entry.insert(entry).clone(),
-            Err(refusal) => return record.refused(refusal, serving),
+            Ok(entry) => receipt.entry.insert(entry).clone(),
+            Err(refusal) => return receipt.refused(refusal, serving),
         };
         let (core, now) = (serving.core(), now());
         let journey = Journey::new(entry, traveller, now + core.proxy.settings.hold);
         let answer = Errand { core, journey, method, upgrade, started, now, admitted: false }.run(upload).await;
         match answer {
-            Ok(answered) => record.answered(answered, serving),
-            Err(refusal) => record.refused(refusal, serving),
+            Ok(answered) => receipt.answered(answered, serving),
+            Err(refusal) => receipt.refused(refusal, serving),
         }
     }
 }
@@ -68,9 +69,9 @@ pub fn respond(
 /// The cached entry for the request's credential and target, or the making of one.
 type Found = Either<Arc<Entry>, BoxFuture<'static, Result<Arc<Entry>, Refusal>>>;
 
-fn find_entry(core: &Core, head: &Parts, record: &mut Record) -> Result<Found, Refusal> {
+fn find_entry(core: &Core, head: &Parts, receipt: &mut Receipt) -> Result<Found, Refusal> {
     let Target { sandbox, purpose } = Target::of(head, &core.proxy.settings.domain)?;
-    record.purpose = Some(purpose);
+    receipt.purpose = Some(purpose);
     let Some(credential) = single(&head.headers, &headers::TOKEN)?.filter(|credential| !credential.is_empty()) else {
         HOT.checkpoint.rejected(Reason::NoCredential.into());
         return Err(Refusal::rejected(Reason::NoCredential.into()));
@@ -84,7 +85,7 @@ fn find_entry(core: &Core, head: &Parts, record: &mut Record) -> Result<Found, R
 }
 
 /// What is kept of a request to answer it, count it and log it.
-struct Record {
+struct Receipt {
     started: Instant,
     form: Form,
     purpose: Option<Purpose>,
@@ -93,7 +94,7 @@ struct Record {
     logged: Option<Box<(Method, Uri)>>,
 }
 
-impl Record {
+impl Receipt {
     fn answered(&self, Answered { response, at }: Answered, serving: Serving) -> Response<ResponseBody> {
         self.note(response.status(), None, at);
         response.map(|source| ResponseBody { source, serving })

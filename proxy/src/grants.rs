@@ -10,7 +10,7 @@ use hatchway_api::{Code, Digest, Secret, now};
 use hatchway_node::Trust;
 use hatchway_policy::grant::{Facts, Grant, Lapse, Obstacle, Pass};
 use hatchway_policy::route::Route;
-use hatchway_policy::{Protocol, Purpose, Reason, Rejection, SandboxId, Signed, Time, Uid};
+use hatchway_policy::{Purpose, Reason, Rejection, SandboxId, Signed, Time, Uid};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, watch};
 
@@ -181,10 +181,6 @@ impl Entry {
 
     pub fn is_pinned(&self) -> bool {
         self.presented.is_some()
-    }
-
-    pub fn is_websocket(&self) -> bool {
-        matches!(self.purpose, Purpose::ServicePort { protocol: Protocol::Websocket, .. })
     }
 
     /// The check of every request. It never extends the grant.

@@ -135,7 +135,7 @@ impl Tether {
         stream.set_credit(Credit::AsTaken);
         let (Use::Awaiting(entry) | Use::Streaming(entry)) = using else { return };
         // A pinned response cannot be parked, so it has the grace to finish in.
-        let may_finish = matches!(using, Use::Awaiting(_)) || (entry.is_pinned() && !entry.is_websocket());
+        let may_finish = matches!(using, Use::Awaiting(_)) || (entry.is_pinned() && !entry.purpose.is_websocket());
         if let Some((_, grace_ends)) =
             self.heard.drain.filter(|_| may_finish && stream.peer_end() != Some(Ending::Park))
             && self.grace.get_or_insert_with(|| Box::pin(sleep_until(grace_ends))).poll_unpin(cx).is_pending()
