@@ -43,6 +43,8 @@ fn run() -> Result<()> {
         telemetry::start_logging();
         listen::raise_descriptor_limit();
     }
+    // Gives back what parsing took, which is more than all that a bridge needs.
+    mimalloc::collect(true);
     match command {
         Command::Proxy(settings) => hatchway_proxy::run(settings),
         Command::Control(settings) => tokio::runtime::Runtime::new()?.block_on(hatchway_control::run(settings)),

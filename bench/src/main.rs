@@ -4,6 +4,7 @@ mod capacity;
 mod moves;
 mod requests;
 mod soak;
+mod vm;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -19,6 +20,8 @@ enum Command {
     Capacity,
     /// Requests and WebSockets across moves, rotations and revocations
     Soak(soak::Settings),
+    /// The time to link, idle memory and throughput, in a real VM
+    Vm,
     #[command(hide = true)]
     Witness { arguments: Vec<String> },
 }
@@ -36,6 +39,7 @@ fn main() -> Result<()> {
         Command::Moves(settings) => runtime()?.block_on(moves::run(programs, settings)),
         Command::Capacity => runtime()?.block_on(capacity::run(programs)),
         Command::Soak(settings) => runtime()?.block_on(soak::run(programs, settings)),
+        Command::Vm => runtime()?.block_on(vm::run(programs)),
         Command::Witness { arguments } => hatchway_testkit::witness::main(arguments.into_iter()),
     }
 }

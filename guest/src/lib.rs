@@ -14,15 +14,19 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
-    /// The Unix socket to listen on, in place of a VMM's
-    #[arg(long, value_name = "PATH")]
-    pub socket: PathBuf,
+    // Never the default: on a host that is itself a VM, it would serve whoever runs that.
+    /// Listen on VSOCK, inside a VM
+    #[arg(long, conflicts_with = "socket")]
+    pub vsock: bool,
+    /// Listen on a Unix socket, standing in a VMM's place
+    #[arg(long, value_name = "PATH", required_unless_present = "vsock")]
+    pub socket: Option<PathBuf>,
     /// A command to start. The guest goes on when it ends
     #[arg(last = true)]
     pub command: Vec<OsString>,
@@ -31,8 +35,7 @@ pub struct Settings {
 /// Serves until it is told to stop.
 pub async fn run(settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let listener = hatchway_tunnel::unix::listen(&settings.socket).await;
-    let listener = listener.with_context(|| format!("cannot listen on {}", settings.socket.display()))?;
+    let listener = listen::Listener::bind(&settings).await?;
     let mut command = command::Command::start(&settings.command)?;
     // After the command has started, which may not expect descriptors above 1,024.
     let limit = getrlimit(Resource::Nofile);
@@ -40,7 +43,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     // Tells whoever started it that the socket is there.
     println!("{{}}");
     tokio::select! {
-        () = listen::serve(listener, Arc::default()) => {}
+        () = listener.serve(Arc::default()) => {}
         () = command.reap() => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

@@ -9,6 +9,7 @@ use hatchway_tunnel::Broken;
 use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{GatewayCall, Incoming};
+use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::signal::{Listener, Signal};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -38,8 +39,7 @@ impl Guest {
 
         let link = Arc::new(Link::default());
         let unclaimed = self.parked.ids();
-        let serving =
-            connection::serve(connection::read_ahead(socket), Pings::OnlyAnswer, |call| self.answer(call, &link));
+        let serving = connection::serve(ReadAhead::new(socket), Pings::OnlyAnswer, |call| self.answer(call, &link));
         // Timed from here, and not from the park: the sandbox may have been frozen in between.
         let expiry = async {
             sleep(host.hold).await;

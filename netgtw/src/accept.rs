@@ -8,6 +8,7 @@ use hatchway_api::peer::ReceiverRole;
 use hatchway_node::{identity, limited, listen};
 use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::open::{Incoming, ProxyCall};
+use hatchway_tunnel::read_ahead::ReadAhead;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -35,7 +36,7 @@ pub fn serve(manager: Arc<Manager>, listener: std::net::TcpListener) -> Result<i
 }
 
 async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStream) -> Result<()> {
-    let stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(connection::read_ahead(socket))).await??;
+    let stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(ReadAhead::new(socket))).await??;
     let Some(peer) = identity::peer_of(stream.get_ref().1).filter(|peer| peer.role == ReceiverRole::Proxy) else {
         anyhow::bail!("its certificate is not a proxy's");
     };

@@ -13,6 +13,7 @@ use hatchway_policy::process::{Expected, Pins, Unverified, verify_guest};
 use hatchway_policy::record::Record;
 use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{Caller, GatewayCall, GuestAnswer, Open};
+use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::stream::Wire;
 use hatchway_tunnel::{Broken, connection};
 use tokio::sync::watch;
@@ -87,7 +88,7 @@ pub async fn establish(record: &Record, expected: Expected<'_>) -> Result<(Pins,
             hello::write(&mut socket, &HostHello { execution: record.execution.clone(), hold: record.drain.hold })
                 .await?;
             let Welcome {} = hello::read(&mut socket).await?;
-            connection::connect(connection::read_ahead(socket)).await
+            connection::connect(ReadAhead::new(socket)).await
         };
         let (caller, frames) = greeting.await.map_err(guest_failed)?;
         Ok((pins, Greeted { caller, frames: frames.boxed() }))

@@ -108,10 +108,12 @@ impl Manager {
             (Change::Install, _) if !self.serves(&record.execution.sandbox.id) => {
                 Err(Refused { reason: Unverified::BridgeSandbox, detail: "this netgtw serves another sandbox".into() })
             }
-            (Change::Install, _) => link::establish(&record, Expected::Unpinned).await.map(|(pins, greeted)| {
-                link = Some(greeted);
-                Some(pins)
-            }),
+            (Change::Install, _) => {
+                link::establish(&record, before.expects_of(&record)).await.map(|(pins, greeted)| {
+                    link = Some(greeted);
+                    Some(pins)
+                })
+            }
             (Change::Reattempt, Some(pins)) => link::verify(&record, Expected::SameVmm(pins)).await.map(Some),
             _ => Ok(None),
         };
@@ -216,6 +218,12 @@ impl Kept {
 }
 
 impl Stored {
+    fn expects_of(&self, successor: &Record) -> Expected<'_> {
+        let names_the_same = |held: &Record| held.endpoint.vmm_executable == successor.endpoint.vmm_executable;
+        let pins = self.pins.as_ref().filter(|_| self.slot.record.as_ref().is_some_and(names_the_same));
+        pins.map_or(Expected::Unpinned, Expected::Succeeding)
+    }
+
     /// An execution that was passed over as old must not be acknowledged as installed.
     fn refusal_of(&self, record: &Record) -> Option<Refused> {
         let held = self.slot.record.as_ref();

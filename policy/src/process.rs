@@ -16,6 +16,13 @@ pub struct ProcessIdentity {
     pub executable_inode: u64,
 }
 
+impl ProcessIdentity {
+    /// Whether both are the one process, whatever each runs.
+    pub fn started_as(&self, other: &Self) -> bool {
+        (&self.boot_id, self.pid, self.start_time) == (&other.boot_id, other.pid, other.start_time)
+    }
+}
+
 /// The processes that were verified at installation. Every later link must lead to the same ones.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pins {
@@ -28,6 +35,8 @@ pub struct Pins {
 pub enum Expected<'a> {
     /// A new generation: whichever fit the record.
     Unpinned,
+    /// A new generation that names the same executable as its predecessor, whose pins these are.
+    Succeeding(&'a Pins),
     /// A new attempt: any bridge that fits, and the same VMM.
     SameVmm(&'a Pins),
     Same(&'a Pins),
@@ -39,8 +48,8 @@ pub struct Evidence {
     pub stated_sandbox: SandboxId,
     pub stated_activation: Activation,
     pub found: Pins,
-    /// Whether the VMM runs the executable that the record names.
-    pub vmm_is_registered_executable: bool,
+    /// Whether the VMM runs the executable that the record names. `None` if that file cannot be examined.
+    pub vmm_is_registered_executable: Option<bool>,
 }
 
 words! {
@@ -53,6 +62,7 @@ words! {
         BridgeActivation = "bridge_activation",
         BridgeProcess = "bridge_process",
         VmmListener = "vmm_listener",
+        VmmSocket = "vmm_socket",
         VmmUser = "vmm_user",
         VmmExecutable = "vmm_executable",
         VmmProcess = "vmm_process",
@@ -71,9 +81,16 @@ impl Evidence {
             _ if stated_activation != record.execution.activation => Err(Unverified::BridgeActivation),
             _ if found.vmm.user != user => Err(Unverified::VmmUser),
             // Once there is a pin it alone counts, since the installed file may be replaced under a running VMM.
-            Expected::Unpinned if !vmm_is_registered_executable => Err(Unverified::VmmExecutable),
+            Expected::Succeeding(pins) if pins.vmm == found.vmm => Ok(found),
+            Expected::Unpinned | Expected::Succeeding(_) => match vmm_is_registered_executable {
+                Some(true) => Ok(found),
+                Some(false) => Err(Unverified::VmmExecutable),
+                None => Err(Unverified::Unreadable),
+            },
             Expected::Same(pins) if pins.bridge != found.bridge => Err(Unverified::BridgeProcess),
-            Expected::Same(pins) | Expected::SameVmm(pins) if pins.vmm != found.vmm => Err(Unverified::VmmProcess),
+            Expected::Same(pins) | Expected::SameVmm(pins) if pins.vmm != found.vmm => {
+                Err(if pins.vmm.started_as(&found.vmm) { Unverified::VmmExecutable } else { Unverified::VmmProcess })
+            }
             _ => Ok(found),
         }
     }
@@ -109,7 +126,7 @@ mod tests {
             stated_sandbox: execution.sandbox.id,
             stated_activation: execution.activation,
             found: Pins { bridge: process(10), vmm: process(11) },
-            vmm_is_registered_executable: true,
+            vmm_is_registered_executable: Some(true),
         }
     }
 
@@ -129,9 +146,9 @@ mod tests {
         assert_eq!(verify(same, |e| e.stated_sandbox = "x".parse().unwrap()), Err(Unverified::BridgeSandbox));
         assert_eq!(verify(same, |e| e.stated_activation = "x".parse().unwrap()), Err(Unverified::BridgeActivation));
         assert_eq!(verify(same, |e| e.found.bridge.start_time += 1), Err(Unverified::BridgeProcess));
-        assert_eq!(verify(same, |e| e.found.vmm.executable_inode += 1), Err(Unverified::VmmProcess));
-        assert_eq!(verify(same, |e| e.vmm_is_registered_executable = false), Ok(()));
-        let first = verify(Expected::Unpinned, |e| e.vmm_is_registered_executable = false);
+        assert_eq!(verify(same, |e| e.found.vmm.executable_inode += 1), Err(Unverified::VmmExecutable));
+        assert_eq!(verify(same, |e| e.vmm_is_registered_executable = Some(false)), Ok(()));
+        let first = verify(Expected::Unpinned, |e| e.vmm_is_registered_executable = Some(false));
         assert_eq!(first, Err(Unverified::VmmExecutable));
     }
 

@@ -13,6 +13,7 @@ use hatchway_node::metrics::TUNNELS_OPEN;
 use hatchway_policy::SandboxId;
 use hatchway_policy::route::Placement;
 use hatchway_tunnel::open::{Caller, Drain, News, Notice, ProxyCall};
+use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::signal::{Listener, Signal};
 use hatchway_tunnel::{MAX_TUNNELS, connection};
 use parking_lot::Mutex;
@@ -79,7 +80,7 @@ impl Workers {
             Peer { id: placement.receiver, name: placement.execution.worker.clone(), role: ReceiverRole::Netgtw };
         let socket = TcpStream::connect(&placement.address).await?;
         socket.set_nodelay(true)?;
-        let stream = self.tls.connect(ServerName::try_from(worker.dns_name())?, connection::read_ahead(socket)).await?;
+        let stream = self.tls.connect(ServerName::try_from(worker.dns_name())?, ReadAhead::new(socket)).await?;
         let (caller, frames) = connection::connect(stream).await?;
         let (lanes, seats, used, spent) = Default::default();
         let connection = Arc::new(Connection { caller, lanes, seats, used, spent });

@@ -16,8 +16,8 @@ use hatchway_testkit::{App, until};
 use hatchway_tunnel::open::Verdict;
 
 use crate::bypass::{self, OPENED, Worker};
-use crate::manual::{Launch, Manual};
 use crate::up;
+use hatchway_testkit::manual::{Launch, Manual};
 
 #[tokio::test]
 async fn each_wrong_field_is_refused_by_the_proxy_and_by_netgtw_and_the_app_sees_nothing() {

@@ -16,8 +16,8 @@ use hatchway_testkit::{PATIENCE, Up, until};
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::manual::{Launch, Manual};
 use crate::{bypass, up};
+use hatchway_testkit::manual::{Launch, Manual};
 
 fn transport(up: &Up, key: Option<&Secret>) -> Transport {
     let tls = trusting(Some(&std::fs::read_to_string(&up.running.ca).unwrap())).unwrap();

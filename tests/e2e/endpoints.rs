@@ -3,12 +3,12 @@
 use hatchway_api::Code;
 use hatchway_api::event::EventKind;
 use hatchway_api::execution::{ExecutionUpdate, Registration};
-use hatchway_testkit::process::{Signal, signal};
+use hatchway_testkit::process::{self, Signal, Started, signal};
 use hatchway_testkit::web::{close_code, echo};
 use hatchway_testkit::{Up, found, until};
 
-use crate::manual::{Launch, Manual, start_bridge};
 use crate::up;
+use hatchway_testkit::manual::{Launch, Manual, start_bridge};
 
 async fn happened(up: &Up, kind: EventKind) -> bool {
     up.orchestrator.events(0, false).await.unwrap().items.iter().any(|event| event.kind == kind)
@@ -70,8 +70,7 @@ async fn another_process_at_a_pinned_path_gets_nothing() {
     assert_eq!(app.visitor.post("/").await.outcome(), (503, "unavailable"));
 
     let mut heir = up.command(&["guest", "--socket", launch.guest_socket.to_str().unwrap()]);
-    launch.guest =
-        hatchway_testkit::process::Started::ready::<serde_json::Value>(&mut heir, &up.path("guest.log")).await.0;
+    launch.guest = Started::ready::<serde_json::Value>(&mut heir, &up.path("guest.log")).await.0;
     launch.restart_bridge(&up, "pinned").await;
     assert_eq!(app.visitor.post("/").await.outcome(), (502, "endpoint_unverified"));
     assert!(attempt(3).await.unwrap_err().to_string().contains("vmm_process"));
@@ -125,4 +124,87 @@ async fn a_worker_that_falls_silent_is_reported_and_so_is_its_return() {
     assert!(up.say(&["status"]).await.contains("last seen"));
     signal(up.part("worker-2").pid, Signal::SIGCONT);
     until("it is back", async || happened(&up, EventKind::WorkerBack).await).await;
+}
+
+/// Puts a VMM with a trick between a launch's bridge and its guest.
+async fn stand_in(up: &Up, launch: &mut Launch, sandbox: &str, trick: &[&str]) -> (Started, Registration) {
+    let inner = launch.guest_socket.with_extension("inner");
+    std::fs::rename(&launch.guest_socket, &inner).unwrap();
+    let mut vmm = process::command(&up.programs.witness[0]);
+    vmm.arg("stand-in").arg(&launch.guest_socket).arg(trick[0]).arg(inner).args(&trick[1..]);
+    let (vmm, _) = Started::ready::<serde_json::Value>(&mut vmm, &up.path("vmm.log")).await;
+    launch.bridge.interrupt();
+    launch.bridge = start_bridge(up, sandbox, &launch.activation, vmm.pid()).await;
+    let mut registration = launch.registration(up, 0, "worker-1");
+    registration.endpoint.vmm_executable.clone_from(&up.programs.witness[0]);
+    (vmm, registration)
+}
+
+#[tokio::test]
+async fn a_listener_that_the_vmm_has_passed_to_another_process_is_refused() {
+    let up = up().await;
+    let (manual, mut launch) = (Manual::create(&up, "passed").await, Launch::boot(&up, "passed", &[]).await);
+    let (vmm, registration) = stand_in(&up, &mut launch, "passed", &["hand-over"]).await;
+    let refusal = up.orchestrator.register(&manual.app.id, &registration).await.unwrap_err();
+    process::family(vmm.pid()).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    assert!(refusal.to_string().contains("vmm_socket:"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_vmm_that_has_become_another_program_is_refused() {
+    let up = up().await;
+    let (manual, mut launch) = (Manual::create(&up, "changed").await, Launch::boot(&up, "changed", &[]).await);
+    let other = up.path("other");
+    assert!(process::command("cp").arg(&up.programs.witness[0]).arg(&other).status().unwrap().success());
+    let (vmm, registration) = stand_in(&up, &mut launch, "changed", &["exec", other.to_str().unwrap()]).await;
+    up.orchestrator.register(&manual.app.id, &registration).await.unwrap();
+    assert_eq!(manual.app.visitor.post("/").await.generation(), 1);
+
+    let worker = up.part("worker-1").pid;
+    signal(up.process.pid(), Signal::SIGSTOP);
+    signal(worker, Signal::SIGKILL);
+    let runs = || std::fs::read_link(format!("/proc/{}/exe", vmm.pid())).unwrap();
+    until("it runs the other", async || runs() == other).await;
+    signal(up.process.pid(), Signal::SIGCONT);
+    until("it is refused", async || manual.app.visitor.post("/").await.outcome() == (502, "endpoint_unverified")).await;
+    assert!(up.metric("worker-1", "hatchway_admissions_total", &["\"bridge\"", "vmm_executable"]).await >= 1.0);
+    assert_eq!(manual.app.tally().await.requests, 1);
+}
+
+#[tokio::test]
+async fn a_bridge_starts_its_vmm_waits_for_it_to_listen_and_shares_its_fate() {
+    let up = up().await;
+    let manual = Manual::create(&up, "child").await;
+    let mut launch = Launch::boot(&up, "child", &[]).await;
+    let start = async |launch: &mut Launch| {
+        launch.guest.interrupt();
+        launch.bridge.interrupt();
+        let mut bridge = up.command(&["bridge", "--sandbox", "child", "--activation", &launch.activation]);
+        bridge
+            .arg("--socket")
+            .arg(launch.guest_socket.with_extension("bridge"))
+            .arg("--vsock")
+            .arg(&launch.guest_socket);
+        bridge.args(["--", "sh", "-c", r#"sleep 0.3; exec "$0" guest --socket "$1""#]);
+        bridge.arg(&up.programs.hatchway).arg(&launch.guest_socket);
+        launch.bridge = Started::ready::<serde_json::Value>(&mut bridge, &up.path("bridge.log")).await.0;
+        manual.register(&up, launch, "worker-1").await;
+        assert_eq!(manual.app.visitor.get("/").await.text(), "child");
+        process::family(launch.bridge.pid())[1]
+    };
+    let vmm = start(&mut launch).await;
+    assert!(launch.bridge.interrupt() && !process::is_alive(vmm));
+    signal(start(&mut launch).await, Signal::SIGKILL);
+    until("the bridge exits", async || !process::is_alive(launch.bridge.pid())).await;
+    assert!(!launch.bridge.interrupt(), "it reports its VMM's failure");
+}
+
+#[tokio::test]
+async fn the_guest_reaps_what_its_command_leaves_behind() {
+    let up = up().await;
+    let done = up.path("done");
+    let script = r#"(sleep 0.1 &); (sleep 0.2; touch "$0") &"#;
+    let launch = Launch::boot(&up, "reaped", &["sh", "-c", script, done.to_str().unwrap()]).await;
+    until("no child is left, dead or alive", async || done.exists() && process::family(launch.guest.pid()).len() == 1)
+        .await;
 }

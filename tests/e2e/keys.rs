@@ -14,9 +14,9 @@ use hatchway_tunnel::open::Verdict;
 use serde_json::json;
 
 use crate::bypass::{self, OPENED, Worker};
-use crate::manual::Manual;
 use crate::switch::Switched;
 use crate::{at_once, up, up_with};
+use hatchway_testkit::manual::Manual;
 
 fn key(keys: &Keys, state: KeyState) -> KeyId {
     keys.keys.iter().find(|key| key.state == state).unwrap().kid.clone()

@@ -16,8 +16,8 @@ use http::Version;
 use http_body_util::BodyExt;
 
 use crate::bypass::{self, OPENED, Worker};
-use crate::manual::Manual;
 use crate::up;
+use hatchway_testkit::manual::Manual;
 
 #[tokio::test]
 async fn a_retirement_ends_tunnels_at_the_gateway_whatever_the_proxy_does() {

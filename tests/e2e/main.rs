@@ -9,7 +9,6 @@ mod endpoints;
 mod keys;
 mod leases;
 mod live;
-mod manual;
 mod moves;
 mod requests;
 mod secrets;

@@ -20,8 +20,8 @@ use http_body_util::BodyExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::bypass::{self, OPENED, Worker};
-use crate::manual::{Launch, Manual};
 use crate::{up, up_with};
+use hatchway_testkit::manual::{Launch, Manual};
 
 const CLEAN: Drained = Drained { confirmed: true, reset: 0 };
 /// More than every buffer on the way can hold.

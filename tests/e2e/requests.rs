@@ -355,8 +355,8 @@ async fn each_execution_can_have_a_netgtw_of_its_own() {
     })
     .await;
 
-    let other = crate::manual::Manual::create(&up, "other").await;
-    let launch = crate::manual::Launch::boot(&up, "other", &[]).await;
+    let other = hatchway_testkit::manual::Manual::create(&up, "other").await;
+    let launch = hatchway_testkit::manual::Launch::boot(&up, "other", &[]).await;
     let refusal = up.orchestrator.register(&other.app.id, &launch.registration(&up, 0, &after)).await.unwrap_err();
     assert!(refusal.to_string().contains("serves another sandbox"), "{refusal}");
     for path in ["healthz", "readyz"] {

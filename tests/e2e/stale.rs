@@ -10,9 +10,9 @@ use hatchway_testkit::web::{close_code, echo};
 use hatchway_tunnel::open::Verdict;
 
 use crate::bypass::{self, Worker};
-use crate::manual::{Launch, Manual};
 use crate::switch::Switched;
 use crate::up;
+use hatchway_testkit::manual::{Launch, Manual};
 
 #[tokio::test]
 async fn with_its_feed_cut_a_proxy_is_refused_by_the_predecessors_worker_and_repairs_once() {

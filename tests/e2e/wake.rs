@@ -16,8 +16,8 @@ use hatchway_testkit::{Up, soon, until};
 use http::{HeaderMap, StatusCode, Version};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::manual::Manual;
 use crate::{up, up_with};
+use hatchway_testkit::manual::Manual;
 
 /// Takes the place of `up`'s webhook. Each call comes with its id, and is answered when the test says.
 async fn webhook(up: &Up) -> mpsc::UnboundedReceiver<(WebhookCall, String, oneshot::Sender<StatusCode>)> {

@@ -11,8 +11,10 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::{BULK, CHUNK};
+
 /// Past this, gathering more saves nothing and only adds delay.
-const ENOUGH: usize = crate::CHUNK;
+const ENOUGH: usize = CHUNK;
 
 /// One clone goes to h2, and the connection's task keeps the other for [`Coalesced::poll_send`].
 pub struct Coalesced<T>(Arc<Mutex<Gathered<T>>>);
@@ -92,11 +94,15 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Coalesced<T> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let mut gathered = self.0.lock();
-        if gathered.bytes.len() >= ENOUGH {
+        let is_bulk = bufs.iter().any(|buf| buf.len() >= BULK);
+        if is_bulk || gathered.bytes.len() >= ENOUGH {
             ready!(gathered.poll_write_out(cx))?;
         }
         if gathered.turn == Turn::Idle {
             gathered.turn = Turn::Gathering;
+        }
+        if is_bulk {
+            return Pin::new(&mut gathered.io).poll_write_vectored(cx, bufs);
         }
         let before = gathered.bytes.len();
         for buf in bufs {

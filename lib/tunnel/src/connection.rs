@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use h2::{Ping, PingPong};
-use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
 
 use crate::coalesce::Coalesced;
@@ -31,11 +31,6 @@ macro_rules! tuned {
             .max_pending_accept_reset_streams(2 * MAX_TUNNELS)
             .max_local_error_reset_streams(None)
     };
-}
-
-/// Goes directly on the socket, beneath any TLS: h2 and rustls each read only a few kilobytes at a time.
-pub fn read_ahead<T: AsyncRead>(socket: T) -> BufReader<T> {
-    BufReader::with_capacity(CHUNK, socket)
 }
 
 /// The end that opens tunnels. Nothing moves unless the future runs, and dropping it ends every tunnel.

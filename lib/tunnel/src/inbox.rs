@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes, BytesMut};
 
+use crate::BULK;
+
 /// A frame shares the buffer that it was read into. Many small ones would each keep a whole buffer alive, so those
 /// that have to wait are copied together.
-const WORTH_SHARING: usize = 16 * 1024;
-
 #[derive(Debug, Default)]
 pub struct Inbox {
     front: Bytes,
@@ -25,7 +25,7 @@ impl Inbox {
         self.len += frame.len();
         if self.front.is_empty() {
             self.front = frame;
-        } else if frame.len() < WORTH_SHARING {
+        } else if frame.len() < BULK {
             self.small.extend_from_slice(&frame);
         } else {
             self.seal();
@@ -36,6 +36,12 @@ impl Inbox {
     /// Empty only if the inbox is.
     pub fn front(&self) -> &[u8] {
         &self.front
+    }
+
+    /// From [`Inbox::front`] on.
+    pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        let behind = self.behind.iter().map(|frame| &frame[..]);
+        [&self.front[..]].into_iter().chain(behind).chain([&self.small[..]]).filter(|piece| !piece.is_empty())
     }
 
     /// Takes the first `count` bytes of [`Inbox::front`].

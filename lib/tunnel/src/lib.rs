@@ -8,6 +8,7 @@ pub mod connection;
 pub mod hello;
 mod inbox;
 pub mod open;
+pub mod read_ahead;
 pub mod relay;
 pub mod signal;
 pub mod socket;
@@ -29,6 +30,8 @@ pub const MAX_BACKLOG: usize = 2 * WINDOW;
 /// The largest frame, and the most that is read from a socket at once.
 pub const CHUNK: usize = 64 * 1024;
 
+/// From this size on, a copy costs more than the system call or the allocation that it saves.
+const BULK: usize = CHUNK / 2;
 /// Tunnels on one connection. Their windows add up to half of its own, so stalled ones cannot block the rest.
 pub const MAX_TUNNELS: usize = 4096;
 

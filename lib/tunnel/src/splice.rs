@@ -6,18 +6,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Sleep, sleep};
+use tokio_util::io::{poll_read_buf, poll_write_buf};
 
-use crate::{CHUNK, Ending, Stream};
+use crate::{BULK, CHUNK, Ending, Stream};
 
 /// How long the last bytes of a socket that has failed are given to reach the other end.
 const LINGER: Duration = Duration::from_secs(5);
 
 thread_local! {
     /// Shared, so that an idle stream has no buffer of its own.
-    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
+    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
 #[derive(Debug)]
@@ -102,11 +103,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Splice<T> {
 
     fn poll_deliver(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.writing != Writing::Failed && !self.delivered(stream) {
-            let next = if self.first.is_empty() { stream.front() } else { &self.first };
-            match ready!(Pin::new(&mut self.socket).poll_write(cx, next))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written if self.first.is_empty() => drop(stream.take(written)),
-                written => self.first.advance(written),
+            let written = match self.first.is_empty() {
+                true => stream.poll_write_to(cx, Pin::new(&mut self.socket)),
+                false => poll_write_buf(Pin::new(&mut self.socket), cx, &mut self.first),
+            };
+            if ready!(written)? == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
             self.writing = Writing::Unflushed;
         }
@@ -146,9 +148,14 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Splice<T> {
 
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         SCRATCH.with_borrow_mut(|scratch| {
-            let mut buf = ReadBuf::new(scratch);
-            ready!(Pin::new(&mut self.socket).poll_read(cx, &mut buf))?;
-            Poll::Ready(Ok(Bytes::copy_from_slice(buf.filled())))
+            scratch.clear();
+            scratch.reserve_exact(CHUNK);
+            let length = ready!(poll_read_buf(Pin::new(&mut self.socket), cx, scratch))?;
+            Poll::Ready(Ok(if length >= BULK {
+                std::mem::take(scratch).into()
+            } else {
+                Bytes::copy_from_slice(scratch)
+            }))
         })
     }
 }

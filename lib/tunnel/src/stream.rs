@@ -3,11 +3,14 @@
 //! One task owns a stream, and calls [`Stream::pump`] each time it is polled, whether or not anything can be passed
 //! on. Frames left unread in h2 would cost memory without bound, and would hide a park mark.
 
+use std::io::{self, IoSlice};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use h2::{RecvStream, SendStream};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use tokio::io::AsyncWrite;
 
 use crate::inbox::Inbox;
 use crate::open::{Resume, TunnelId};
@@ -119,6 +122,24 @@ impl Stream {
         let bytes = self.inbox.take(count);
         self.settle();
         bytes
+    }
+
+    /// Passes on as much as `socket` takes in one write.
+    pub fn poll_write_to(
+        &mut self,
+        cx: &mut Context<'_>,
+        socket: Pin<&mut impl AsyncWrite>,
+    ) -> Poll<io::Result<usize>> {
+        let mut pieces = [IoSlice::new(&[]); 16];
+        let count =
+            pieces.iter_mut().zip(self.inbox.pieces()).map(|(place, piece)| *place = IoSlice::new(piece)).count();
+        let written = ready!(socket.poll_write_vectored(cx, &pieces[..count]))?;
+        let mut left = written;
+        while left > 0 {
+            left -= self.inbox.take(left.min(self.inbox.front().len())).len();
+        }
+        self.settle();
+        Poll::Ready(Ok(written))
     }
 
     /// Drops what has arrived, for a socket that takes no more.

@@ -40,8 +40,7 @@ pub async fn send(netgtw: &UnixStream, statement: &Statement, socket: Option<Uni
 /// Both processes are identified from the kernel's own word on the two sockets, and not from the bridge's.
 pub async fn receive(record: &Record, expected: Expected<'_>) -> Result<(Pins, UnixStream), Refused> {
     let endpoint = &record.endpoint;
-    let failed =
-        |error: io::Error| unreachable(format!("cannot reach the bridge at {}: {error}", endpoint.bridge_socket));
+    let failed = |error| connection_failed("netgtw", Path::new(&endpoint.bridge_socket), &error);
     let connection = unix::connect(Path::new(&endpoint.bridge_socket)).await.map_err(failed)?;
     let bridge = identify_peer(&connection, "bridge")?;
     let (message, socket) = read(&connection).await.map_err(failed)?;
@@ -65,7 +64,13 @@ pub async fn receive(record: &Record, expected: Expected<'_>) -> Result<(Pins, U
         vmm_is_registered_executable: process::runs(&vmm, Path::new(&endpoint.vmm_executable)),
         found: Pins { bridge, vmm },
     };
-    Ok((evidence.verify(record, expected).map_err(|reason| Refused { reason, detail })?, socket))
+    let pins = evidence.verify(record, expected).map_err(|reason| match reason {
+        Unverified::Unreadable => {
+            unreadable(format!("netgtw needs search permission on each directory above {}", endpoint.vmm_executable))
+        }
+        reason => Refused { reason, detail },
+    });
+    Ok((pins?, socket))
 }
 
 async fn read(bridge: &UnixStream) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
@@ -93,6 +98,16 @@ fn identify_peer(socket: &UnixStream, what: &str) -> Result<ProcessIdentity, Ref
             "cannot read /proc/{pid}/exe ({error}); netgtw needs the {what}'s user, or CAP_SYS_PTRACE"
         )),
     })
+}
+
+pub fn connection_failed(who: &str, path: &Path, error: &io::Error) -> Refused {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => unreadable(format!(
+            "{who} needs write permission on {}, and search permission on each directory above it",
+            path.display()
+        )),
+        _ => unreachable(format!("{who} cannot connect to {}: {error}", path.display())),
+    }
 }
 
 pub fn unreachable(detail: String) -> Refused {

@@ -3,6 +3,8 @@
 
 pub(crate) mod handover;
 pub(crate) mod process;
+mod socket;
+mod vmm;
 mod vsock;
 
 use std::path::PathBuf;
@@ -31,45 +33,45 @@ pub struct Settings {
     /// The VMM's Unix socket for VSOCK
     #[arg(long, value_name = "PATH")]
     pub vsock: PathBuf,
-    /// The VMM's process id. The bridge exits when it does
-    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
-    pub vmm_pid: i32,
     /// The user id that netgtw runs as. Root and the bridge's own user are always served
     #[arg(long, value_name = "UID")]
     pub netgtw_user: Option<u32>,
+    #[command(flatten)]
+    vmm: vmm::Source,
 }
 
 /// Serves until the VMM exits, or it is told to stop.
 pub async fn run(settings: Settings) -> Result<()> {
     let stop = listen::told_to_stop()?;
-    let vmm_exit =
-        process::exit_of(settings.vmm_pid).with_context(|| format!("cannot watch process {}", settings.vmm_pid))?;
+
     let listener = hatchway_tunnel::unix::listen(&settings.socket).await;
     let listener = listener.with_context(|| format!("cannot listen on {}", settings.socket.display()))?;
-    let settings = Arc::new(settings);
+    let mut vmm = settings.vmm.find().await?;
+    let (settings, vmm_pid) = (Arc::new(settings), vmm.pid);
+    tracing::info!(vmm_pid, "serving a VMM");
     Listening::default().announce();
 
     let serving = async {
         loop {
             match listener.accept().await {
-                Ok((netgtw, _)) => drop(tokio::spawn(serve(settings.clone(), netgtw))),
+                Ok((netgtw, _)) => drop(tokio::spawn(serve(settings.clone(), vmm_pid, netgtw))),
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
     };
     tokio::select! {
         biased;
-        () = vmm_exit => tracing::info!("the VMM has exited"),
+        exited = vmm.exited() => return exited,
         () = stop => {}
         () = serving => {}
     }
-    Ok(())
+    vmm.release().await
 }
 
-async fn serve(settings: Arc<Settings>, netgtw: UnixStream) -> Result<()> {
+async fn serve(settings: Arc<Settings>, vmm_pid: i32, netgtw: UnixStream) -> Result<()> {
     let user = netgtw.peer_cred()?.uid();
     let connected = if [Some(0), Some(getuid().as_raw()), settings.netgtw_user].contains(&Some(user)) {
-        vsock::connect(&settings.vsock, settings.vmm_pid).await
+        vsock::connect(&settings.vsock, vmm_pid).await
     } else {
         Err(handover::unreadable(format!("the bridge does not serve user {user}; name it with --netgtw-user")))
     };

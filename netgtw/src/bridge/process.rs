@@ -32,13 +32,17 @@ pub fn identify(pid: i32) -> io::Result<ProcessIdentity> {
 }
 
 /// Whether it runs the file at `path`, or the one that was there when it started.
-pub fn runs(process: &ProcessIdentity, path: &Path) -> bool {
-    let is_that_file = std::fs::metadata(path)
-        .is_ok_and(|file| (file.dev(), file.ino()) == (process.executable_device, process.executable_inode));
-    is_that_file
-        || std::fs::read_link(format!("/proc/{}/exe", process.pid)).is_ok_and(|link| {
-            link.to_str().and_then(|link| link.strip_suffix(" (deleted)")).is_some_and(|was| Path::new(was) == path)
-        })
+/// `None` if netgtw may not look there.
+pub fn runs(process: &ProcessIdentity, path: &Path) -> Option<bool> {
+    match std::fs::metadata(path) {
+        Ok(file) if (file.dev(), file.ino()) == (process.executable_device, process.executable_inode) => Some(true),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => None,
+        _ => {
+            let link = std::fs::read_link(format!("/proc/{}/exe", process.pid)).unwrap_or_default();
+            let was = link.to_str().and_then(|link| link.strip_suffix(" (deleted)")).map(Path::new);
+            Some(was.is_some_and(|was| was == path || path.canonicalize().is_ok_and(|target| was == target)))
+        }
+    }
 }
 
 /// Resolves when the process that has this id now exits.
@@ -52,7 +56,7 @@ pub fn exit_of(pid: i32) -> io::Result<impl Future<Output = ()>> {
 /// Resolves when a pinned process has gone. The identity is compared once the id is held, in case it was reused.
 pub async fn gone(pinned: &ProcessIdentity) {
     match (exit_of(pinned.pid), identify(pinned.pid)) {
-        (_, Ok(found)) if found != *pinned => {}
+        (_, Ok(found)) if !found.started_as(pinned) => {}
         (_, Err(error)) if error.kind() == io::ErrorKind::NotFound => {}
         (Ok(exit), _) => exit.await,
         (Err(_), _) => std::future::pending().await,

@@ -4,9 +4,12 @@
 //! Start at [`Up`]. [`witness`] is the app: it, and not Hatchway, says what arrived where.
 
 pub mod load;
+pub mod manual;
 pub mod pattern;
 pub mod process;
 mod up;
+pub mod vm;
+pub mod vsock;
 pub mod web;
 pub mod witness;
 

@@ -16,7 +16,7 @@ use hyper::body::{Frame, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::WebSocketStream;
@@ -29,6 +29,10 @@ use crate::soon;
 pub type Tls = tokio_rustls::client::TlsStream<TcpStream>;
 pub type WebSocket = WebSocketStream<Tls>;
 pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 pub const BOTH: [Version; 2] = [Version::HTTP_11, Version::HTTP_2];
 
@@ -86,7 +90,16 @@ impl Visitor {
     }
 
     pub async fn connect(&self, version: Version) -> Connection {
-        let io = TokioIo::new(self.tls(version).await.unwrap());
+        self.speak(version, self.tls(version).await.unwrap()).await
+    }
+
+    /// HTTP/1.1 on a socket that leads to the app in some other way.
+    pub async fn over(&self, socket: impl Io) -> Connection {
+        self.speak(Version::HTTP_11, socket).await
+    }
+
+    async fn speak(&self, version: Version, socket: impl Io) -> Connection {
+        let io = TokioIo::new(socket);
         let sender = if version == Version::HTTP_2 {
             let (sender, connection) = http2::handshake(TokioExecutor::new(), io).await.unwrap();
             tokio::spawn(connection);

@@ -10,6 +10,7 @@
 //! | `/download/BYTES`, `/chunks/BYTES` | the pattern, with and without a length |
 //! | `/upload`, `/upload-after-gate` | how many bytes of the pattern came |
 //! | `/events`, `/one-event` | a count that never ends; one event and then silence |
+//! | `/tally`, `/file/PATH`, `/vsock/PORT` | in a VM: the tally, a file, and what a local VSOCK port says |
 //! | `/trailers` | a body, and the request's trailers as its own |
 //! | `/echo` | a WebSocket echo |
 //! | `/bytes/…` | an upgrade, and then bare bytes |
@@ -73,8 +74,13 @@ struct Witness {
 
 /// The arguments are a name, two ports and a Unix socket. The second port listens on `::1` alone, if there is one.
 pub fn main(arguments: impl Iterator<Item = String>) -> Result<()> {
-    let [name, port, second, socket] =
-        <[String; 4]>::try_from(arguments.collect::<Vec<_>>()).ok().context("four arguments")?;
+    let arguments: Vec<_> = arguments.collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["vsock-copy", port] => return crate::vsock::copy(port.parse()?),
+        ["stand-in", socket, then @ ..] => return crate::vsock::stand_in(socket.as_ref(), then),
+        _ => {}
+    }
+    let [name, port, second, socket] = <[String; 4]>::try_from(arguments).ok().context("four arguments")?;
     hatchway_node::listen::raise_descriptor_limit();
     let (tally, last_posts, gate) = Default::default();
     let witness = Arc::new(Witness { name, tally, last_posts, gate });
@@ -202,6 +208,9 @@ impl Witness {
                 self.count(|tally| *tally.by_dialler.entry(dialler).or_default() += 1);
                 full(dialler.to_string())
             }
+            ["vsock", port] => full(crate::vsock::knock(port.parse()?)?),
+            ["file", ref path @ ..] => full(std::fs::read(format!("/{}", path.join("/")))?),
+            ["tally"] => full(serde_json::to_vec(&*self.tally.lock())?),
             ["delay", millis] => {
                 sleep(Duration::from_millis(millis.parse()?)).await;
                 full(self.name.clone())

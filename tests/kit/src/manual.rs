@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
+use crate::process::{self, Started};
+use crate::{App, Up, free_port};
 use hatchway_api::execution::{Registered, Registration};
 use hatchway_api::sandbox::NewSandbox;
 use hatchway_api::secret::random_hex;
 use hatchway_policy::profile::OpenPort;
 use hatchway_policy::record::Endpoint;
 use hatchway_policy::{Profile, Substrate};
-use hatchway_testkit::process::{self, Started};
-use hatchway_testkit::{App, Up, free_port};
 use serde_json::Value;
 
 /// Its guests all dial one witness, which tells them apart by their process ids.
