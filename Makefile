@@ -2,6 +2,7 @@
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 VENV := target/venv
+JS := target/js
 PYTHON_FILES := docs/examples tests/outside
 GUEST := target/guest/hatchway-guest
 BENCH := cargo build --release --locked && target/release/hatchway-bench
@@ -10,19 +11,25 @@ BENCH := cargo build --release --locked && target/release/hatchway-bench
 apt = dpkg -s $(1) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq \
 	&& $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(1); }
 
-.PHONY: lint guest vm test-outside test-vm bench-vm bench bench-moves bench-capacity soak
+.PHONY: lint guest vm test-outside test-e2b test-apps test-vm bench-vm bench-operations bench bench-moves bench-capacity soak
 
-lint: $(VENV)/installed
+lint: $(VENV)/installed $(JS)/copied
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets --test outside --test vm -- -D warnings
 	$(VENV)/bin/ruff check $(PYTHON_FILES)
 	$(VENV)/bin/ruff format --check $(PYTHON_FILES)
 	$(VENV)/bin/mypy --strict --cache-dir target/mypy $(PYTHON_FILES)
+	cd $(JS) && npx eslint . && npx tsc
 
 test-outside: $(VENV)/installed
 	$(call apt,chromium curl prometheus)
 	cargo build --locked --examples
-	cargo test --locked --test outside
+	cargo test --locked --test outside -- --skip e2b:: --skip apps::
+
+test-e2b: $(VENV)/installed $(JS)/copied
+	$(call apt,chromium tmux vim)
+	cargo build --locked --examples
+	cargo test --locked --test outside e2b::
 
 # The agent for VM images, at $(GUEST).
 guest:
@@ -32,7 +39,7 @@ vm: guest target/vm/kernel
 	cargo build --locked --examples
 	tests/vm/image.sh target/vm $(GUEST) target/debug/examples/witness
 
-test-vm: vm
+test-vm: vm $(VENV)/installed
 	test $$(stat -c %s $(GUEST)) -lt $$((6 << 20)) && ! readelf --dynamic $(GUEST) | grep NEEDED
 	cargo test --locked --test vm --config 'target."cfg(unix)".runner = "$(SUDO) env"'
 
@@ -45,6 +52,11 @@ bench:
 	$(call apt,nginx-light libnginx-mod-http-lua lua-cjson libsodium23 nghttp2-client)
 	$(BENCH) requests
 
+bench-operations:
+	$(call apt,openssh-client)
+	$(MAKE) target/sshd/usr
+	$(BENCH) operations
+
 bench-moves:
 	$(BENCH) moves
 
@@ -54,8 +66,24 @@ bench-capacity:
 soak:
 	$(BENCH) soak
 
+# Unpacked and not installed, since installing it would start a server.
+target/sshd/usr:
+	$(call apt,libwrap0)
+	mkdir -p target/sshd && cd target/sshd && apt-get -qq download openssh-server && dpkg-deb --extract *.deb .
+
 target/vm/kernel: tests/vm/install.sh
 	$< target/vm
+	touch $@
+
+$(JS)/installed: tests/outside/js/package.json
+	command -v npm >/dev/null || { $(call apt,npm); }
+	mkdir -p $(JS) && cp $< $(JS) && cd $(JS) && npm install --silent --no-audit --no-fund
+	touch $@
+
+# Beside their packages. The example's script is taken out of its page, to be linted and type-checked.
+$(JS)/copied: $(JS)/installed $(wildcard tests/outside/js/*) docs/examples/terminal.html
+	cp $(filter-out $<,$^) $(JS)
+	sed -e '1,/<script/d; /<\/script/,$$d; s|\./node_modules/\(.*\)/lib/.*"|\1"|' $(JS)/terminal.html >$(JS)/terminal.js
 	touch $@
 
 $(VENV)/installed: tests/outside/requirements.txt

@@ -2,7 +2,8 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{ClientCommand, backup, up};
+use crate::commands::{ClientCommand, backup, exec, shell, up};
+use crate::print::Output;
 
 /// Those that take their settings from variables and a file too.
 pub const PARTS: &[&str] = &["control", "proxy", "netgtw", "bridge", "guest"];
@@ -21,6 +22,15 @@ pub enum Command {
     /// Run everything on this machine, with one sandbox
     #[command(after_help = "Example:\n  hatchway up --port 8000 -- python3 -m http.server 8000")]
     Up(up::Up),
+    /// Print the variables that point this command and the E2B SDKs at a running `up`
+    #[command(after_help = "Example:\n  eval \"$(hatchway env)\"")]
+    Env(Output),
+    /// Run a command in a sandbox, and exit with its status, or with 255 if Hatchway fails
+    #[command(after_help = "Example:\n  hatchway exec web -- sh -c 'ls | wc -l'")]
+    Exec(exec::Exec),
+    /// Open a terminal in a sandbox. It survives moves
+    #[command(after_help = "Example:\n  hatchway shell web")]
+    Shell(shell::Shell),
     #[command(flatten)]
     Client(ClientCommand),
     /// Make a backup control's store again, with every credential revoked

@@ -19,7 +19,11 @@ use crate::cli::{Cli, Command};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let (error, failure) = match run() {
+        Ok(status) => return ExitCode::from(status as u8),
+        Err(error) if error.is::<Remote>() => (error, ExitCode::from(255)),
+        Err(error) => (error, ExitCode::FAILURE),
+    };
     match error.downcast::<clap::Error>() {
         Ok(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             help.exit()
@@ -30,12 +34,17 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             eprintln!("hatchway: {}", redact(&print::plain(&format!("{error:#}"))));
-            ExitCode::FAILURE
+            failure
         }
     }
 }
 
-fn run() -> Result<()> {
+/// Marks a failure of Hatchway's own, where other statuses belong to a command in a sandbox.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+struct Remote(anyhow::Error);
+
+fn run() -> Result<i32> {
     let args: Vec<_> = std::env::args_os().collect();
     let Cli { command } =
         Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?;
@@ -45,7 +54,11 @@ fn run() -> Result<()> {
     }
     // Gives back what parsing took, which is more than all that a bridge needs.
     mimalloc::collect(true);
-    match command {
+    let remote = |error| Remote(error).into();
+    let done = match command {
+        Command::Exec(exec) => return on_one_thread(async { exec.run(&connect::client()?).await }).map_err(remote),
+        Command::Shell(shell) => return on_one_thread(async { shell.run(&connect::client()?).await }).map_err(remote),
+        Command::Env(output) => commands::env::run(output),
         Command::Proxy(settings) => hatchway_proxy::run(settings),
         Command::Control(settings) => tokio::runtime::Runtime::new()?.block_on(hatchway_control::run(settings)),
         Command::Netgtw(settings) => on_one_thread(hatchway_netgtw::run(settings)),
@@ -60,10 +73,11 @@ fn run() -> Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "hatchway", &mut script);
             print::line(String::from_utf8(script)?)
         }
-    }
+    };
+    done.map(|()| 0)
 }
 
-fn on_one_thread(main: impl Future<Output = Result<()>>) -> Result<()> {
+fn on_one_thread<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(main);
     runtime.shutdown_background();

@@ -39,9 +39,14 @@ impl Output {
 
 /// A reader that has gone, such as `head`, is no error.
 pub fn line(text: impl Display) -> Result<()> {
+    is_read(text).map(drop)
+}
+
+/// Prints a line. False if its reader has gone.
+pub fn is_read(text: impl Display) -> Result<bool> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 

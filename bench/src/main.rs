@@ -2,6 +2,7 @@
 
 mod capacity;
 mod moves;
+mod operations;
 mod requests;
 mod soak;
 mod vm;
@@ -20,6 +21,8 @@ enum Command {
     Capacity,
     /// Requests and WebSockets across moves, rotations and revocations
     Soak(soak::Settings),
+    /// Commands, keystrokes and copies, beside OpenSSH
+    Operations,
     /// The time to link, idle memory and throughput, in a real VM
     Vm,
     #[command(hide = true)]
@@ -39,6 +42,7 @@ fn main() -> Result<()> {
         Command::Moves(settings) => runtime()?.block_on(moves::run(programs, settings)),
         Command::Capacity => runtime()?.block_on(capacity::run(programs)),
         Command::Soak(settings) => runtime()?.block_on(soak::run(programs, settings)),
+        Command::Operations => runtime()?.block_on(operations::run(programs)),
         Command::Vm => runtime()?.block_on(vm::run(programs)),
         Command::Witness { arguments } => hatchway_testkit::witness::main(arguments.into_iter()),
     }

@@ -59,7 +59,7 @@ impl Caller {
 }
 
 fn bad_key() -> Failure {
-    fail(Code::Unauthorized, "this needs a good API key, sent as `Authorization: Bearer KEY`")
+    fail(Code::Unauthorized, "this needs a good API key, sent as `Authorization: Bearer KEY`, or by an E2B SDK")
 }
 
 impl FromRequestParts<Arc<Control>> for Caller {

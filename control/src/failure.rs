@@ -42,6 +42,6 @@ impl IntoResponse for Failure {
         // Only this kind can quote whatever the caller sent.
         let detail = if *code == Code::BadRequest { "" } else { detail };
         hatchway_node::limited!(info, request_id, %code, detail, "refused a call");
-        self.0.response().map(Body::from)
+        (axum::Extension(self.0.clone()), self.0.response().map(Body::from)).into_response()
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use hatchway_api::internal::{GrantAnswer, GrantRequest, Granted, RouteRequest};
+use hatchway_api::internal::{GrantAnswer, GrantRequest, Granted, GrantedToken, RouteRequest};
 use hatchway_api::now;
 use hatchway_api::token::IssuedCapability;
 use hatchway_policy::route::{Route, State};
@@ -12,6 +12,7 @@ use hatchway_policy::{Capability, Execution, Purpose, Reason};
 
 use crate::Control;
 use crate::failure::Outcome;
+use crate::store::TokenRow;
 
 const ROUTE_WAIT: Duration = Duration::from_secs(2);
 
@@ -19,20 +20,31 @@ impl Control {
     /// The port's profile is left to the proxy and the gateway, which hear of its changes.
     pub async fn grant(&self, request: &GrantRequest) -> Result<GrantAnswer> {
         let mut db = self.store.read().await?;
-        let Some(token) = db.token(request.token).await? else { return Ok(GrantAnswer::Denied(Reason::Token)) };
-        let row = db.sandbox(&token.sandbox.id).await?;
-        drop(db);
-        let allowed = match row.filter(|row| row.identity == token.sandbox && row.state != State::Deleted) {
-            None => Err(Reason::Token),
-            Some(_) if now() >= token.about.expires => Err(Reason::Expired),
-            Some(_) if token.sandbox.id != request.sandbox => Err(Reason::Sandbox),
-            Some(row) => token.about.scope.allows(request.purpose).map(|()| row.route()),
+        let Some(digest) = request.token else {
+            let row = db.sandbox(&request.sandbox).await?.filter(|row| row.state != State::Deleted);
+            let Some(row) = row else { return Ok(GrantAnswer::Denied(Reason::NoCredential)) };
+            let is_public = row.exposure.is_public(&db.rules().await?.policy, request.purpose);
+            return Ok(self.granted(None, row.route(), is_public.then_some(request.purpose)));
         };
-        Ok(allowed.map_or_else(GrantAnswer::Denied, |route| {
-            let capability = route.running().map(|placed| self.sign(&placed.execution, request.purpose).capability);
-            let (token_id, token_expires) = (token.about.id, token.about.expires);
-            GrantAnswer::Granted(Box::new(Granted { token_id, token_expires, route, capability }))
-        }))
+        let Some(TokenRow { about, sandbox, .. }) = db.token(digest).await? else {
+            return Ok(GrantAnswer::Denied(Reason::Token));
+        };
+        let row = db.sandbox(&sandbox.id).await?;
+        drop(db);
+        let allowed = match row.filter(|row| row.is(&sandbox)) {
+            None => Err(Reason::Gone),
+            Some(_) if now() >= about.expires => Err(Reason::Expired),
+            Some(_) if sandbox.id != request.sandbox => Err(Reason::Sandbox),
+            Some(row) => about.scope.allows(request.purpose).map(|()| row.route()),
+        };
+        let token = GrantedToken { is_for_one_port: about.scope.is_one_port(), id: about.id, expires: about.expires };
+        Ok(allowed.map_or_else(GrantAnswer::Denied, |route| self.granted(Some(token), route, Some(request.purpose))))
+    }
+
+    fn granted(&self, token: Option<GrantedToken>, route: Route, purpose: Option<Purpose>) -> GrantAnswer {
+        let capability =
+            route.running().zip(purpose).map(|(placed, purpose)| self.sign(&placed.execution, purpose).capability);
+        GrantAnswer::Granted(Box::new(Granted { token, route, capability }))
     }
 
     pub fn sign(&self, execution: &Execution, purpose: Purpose) -> IssuedCapability {

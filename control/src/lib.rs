@@ -6,6 +6,7 @@
 
 mod auth;
 mod ca;
+mod derived;
 mod executions;
 mod failure;
 mod feed;

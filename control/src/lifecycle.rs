@@ -9,7 +9,8 @@ use hatchway_api::execution::{Drained, Registration};
 use hatchway_api::internal::{Change, Refused};
 use hatchway_api::now;
 use hatchway_api::sandbox::{self, Activity, Spec};
-use hatchway_policy::record::{DrainTimes, Endpoint, Record, RecordState};
+use hatchway_policy::exposure::Exposure;
+use hatchway_policy::record::{DrainTimes, Endpoint, Environment, Record, RecordState};
 use hatchway_policy::route::{Placement, Route, State, Wake};
 use hatchway_policy::{Execution, Profile, Sandbox, Time};
 use serde::{Deserialize, Serialize};
@@ -22,8 +23,11 @@ pub struct SandboxRow {
     pub created: Time,
     pub state: State,
     pub profile: Profile,
+    pub exposure: Exposure,
+    pub environment: Environment,
     pub wake: Wake,
     pub idle: Option<Duration>,
+    pub expiry: Option<Expiry>,
     pub spec: Spec,
     /// The feed position of its latest route.
     pub position: u64,
@@ -41,6 +45,18 @@ pub struct SandboxRow {
     pub next_idle_check: Time,
     /// The generation that the orchestrator is being asked to succeed, and until when no one else should ask.
     pub waking: Option<(u64, Time)>,
+}
+
+/// The end of a running sandbox's time.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Expiry {
+    pub at: Time,
+    /// What it is given again when it is resumed.
+    pub life: Duration,
+    /// Whether it is paused then, and not deleted.
+    pub pauses: bool,
+    /// The orchestrator has been asked, and is not asked again before this.
+    pub next_try: Time,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -68,6 +84,15 @@ impl Launch {
 }
 
 impl SandboxRow {
+    /// Whether it is that sandbox still: not deleted, and not another of the same name.
+    pub fn is(&self, sandbox: &Sandbox) -> bool {
+        self.identity == *sandbox && self.state != State::Deleted
+    }
+
+    pub fn expires(&self) -> Time {
+        self.expiry.map_or(Time::NEVER, |expiry| expiry.at.max(expiry.next_try))
+    }
+
     pub fn route(&self) -> Route {
         Route {
             position: self.position,
@@ -75,6 +100,7 @@ impl SandboxRow {
             state: self.state,
             placement: self.current.as_ref().map(|launch| launch.placement.clone()),
             profile: self.profile.clone(),
+            exposure: self.exposure.clone(),
             wake: self.wake,
             hold_until: self.hold_until,
             idle: self.idle,
@@ -84,6 +110,7 @@ impl SandboxRow {
     pub fn view(&self, activity: Activity) -> sandbox::Sandbox {
         let Sandbox { tenant, id, uid } = self.identity.clone();
         let execution = self.current.as_ref().map(Launch::execution);
+        let Exposure { public, all_public, origins, host } = self.exposure.clone();
         sandbox::Sandbox {
             id,
             uid,
@@ -94,10 +121,16 @@ impl SandboxRow {
             execution: execution.cloned(),
             owner: self.current.as_ref().and_then(|launch| launch.owner.clone()),
             ports: self.profile.clone(),
+            public,
+            all_public,
+            origins,
+            host,
+            env: self.environment.clone(),
             wake: self.wake,
             idle: self.idle,
             spec: self.spec.clone(),
             created: self.created,
+            expires: self.expiry.map(|expiry| expiry.at),
             activity,
         }
     }
@@ -106,7 +139,8 @@ impl SandboxRow {
     pub fn due(&self) -> Time {
         match self.state {
             State::Draining => self.hold_until,
-            State::Running if self.idle.is_some() => self.next_idle_check,
+            State::Running if self.idle.is_some() => self.next_idle_check.min(self.expires()),
+            State::Running | State::Created => self.expires(),
             _ => Time::NEVER,
         }
     }
@@ -144,6 +178,7 @@ impl SandboxRow {
                 state,
                 profile: self.profile.clone(),
                 endpoint: launch.endpoint.clone(),
+                environment: self.environment.clone(),
                 forked_from: launch.registration.forked_from.clone(),
                 drain: launch.drain,
             })
@@ -177,6 +212,9 @@ impl SandboxRow {
         {
             self.publish_record(tx, &predecessor, RecordState::Retired).await?;
         }
+        if let Some(expiry) = self.expiry.as_mut().filter(|_| !matches!(self.state, State::Running | State::Draining)) {
+            (expiry.at, expiry.next_try) = (expiry.at.max(now() + expiry.life), Time::default());
+        }
         (self.state, self.generation, self.pending) = (State::Running, generation, None);
         (self.hold_until, self.next_idle_check) = (Time::default(), now());
         tx.note(worker.as_str(), self.happening(kind).generation(generation).about(&worker)).await?;
@@ -197,6 +235,7 @@ impl SandboxRow {
     pub async fn delete(&mut self, tx: &mut Tx<'_>, actor: &str) -> Result<()> {
         self.withdraw(tx).await?;
         self.spec.clear();
+        self.environment.clear();
         self.retire(tx, actor, State::Deleted).await?;
         tx.remove_belongings(&self.identity.id, &self.identity.uid).await?;
         tx.note(actor, self.happening(EventKind::SandboxDeleted)).await

@@ -17,7 +17,7 @@ use prometheus::{IntCounterVec, register_int_counter_vec};
 use serde::{Deserialize, Serialize};
 
 use crate::Control;
-use crate::failure::{Outcome, fail};
+use crate::failure::{Outcome, conflict, fail};
 use crate::lifecycle::SandboxRow;
 
 /// Its name among the sealed documents.
@@ -90,12 +90,42 @@ impl Control {
             }
             Ask::Move | Ask::Restart => format!("{ask}-{}", random_hex(10)),
         };
-        webhook.call(&id, &WebhookCall { ask, sandbox, worker }).await.map(|()| true).map_err(|cause| {
+        webhook.call(&id, &WebhookCall { ask, sandbox, worker }).await.map_err(|cause| {
             FAILURES.with_label_values(&[ask.as_str()]).inc();
             let detail = format!("the orchestrator did not {ask} {}: {cause}", row.identity.id);
             hatchway_node::limited!(warn, detail, "a call to the webhook failed");
             fail(Code::OrchestratorFailed, detail)
-        })
+        })?;
+        if ask == Ask::Pause {
+            self.expect_no_successor(row).await?;
+        }
+        Ok(true)
+    }
+
+    /// For what nobody but an orchestrator can do.
+    pub async fn demand(&self, ask: Ask, row: &SandboxRow, worker: Option<Name>) -> Outcome<()> {
+        let asked = self.ask(ask, row, worker).await?;
+        asked.then_some(()).ok_or_else(|| conflict("no orchestrator has set a webhook, so there is no one to ask"))
+    }
+
+    /// It was a pause and no move, so a request that may not wake it need not wait out the drain's hold.
+    async fn expect_no_successor(&self, paused: &SandboxRow) -> Result<()> {
+        let mut tx = self.store.write().await?;
+        let row = tx.sandbox(&paused.identity.id).await?;
+        if let Some(mut row) = row.filter(|row| row.state == State::Paused && row.generation == paused.generation) {
+            row.hold_until = now();
+            row.reroute(&mut tx).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Unless it has been deleted since it was seen.
+    pub async fn delete(&self, actor: &str, seen: &SandboxRow) -> Result<()> {
+        let mut tx = self.store.write().await?;
+        if let Some(mut row) = tx.sandbox(&seen.identity.id).await?.filter(|row| row.is(&seen.identity)) {
+            row.delete(&mut tx, actor).await?;
+        }
+        tx.commit().await
     }
 
     /// Starts a wake, unless the sandbox is not paused or one is under way.

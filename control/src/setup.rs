@@ -141,6 +141,7 @@ async fn start_afresh(mut tx: Tx<'_>) -> Result<Secret> {
     let restored_at = tx.next_position();
     tx.change_rules(|rules| (rules.restored_at, rules.revoked_receivers) = (restored_at, Vec::new())).await?;
     for mut row in tx.sandboxes(None, "", u64::MAX).await? {
+        (row.exposure.public, row.exposure.all_public) = (Vec::new(), false);
         row.withdraw(&mut tx).await?;
         let state = if row.current.is_some() { State::Paused } else { row.state };
         row.retire(&mut tx, "control", state).await?;

@@ -1,4 +1,5 @@
-//! Does what falls due with time: ends holds, pauses idle sandboxes, notices lost workers, and forgets what is old.
+//! Does what falls due with time: ends holds, pauses idle sandboxes, ends those whose time is up,
+//! notices lost workers, and forgets what is old.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +17,13 @@ use tokio::time::{Instant, timeout};
 
 use crate::Control;
 use crate::failure::Outcome;
+use crate::lifecycle::{Expiry, SandboxRow};
 use crate::store::{Happening, ReceiverRow};
 
 const TICK: Duration = Duration::from_secs(1);
 const FLEET_EVERY: Duration = Duration::from_secs(5);
 const FORGET_EVERY: Duration = Duration::from_secs(300);
-const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(30);
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 metrics! {
     RECEIVERS: IntGaugeVec = register_int_gauge_vec!(
@@ -58,6 +60,13 @@ async fn sandboxes(control: &Arc<Control>) -> Outcome<()> {
 async fn sandbox(control: &Arc<Control>, id: &SandboxId) -> Outcome<()> {
     let mut tx = control.store.write().await?;
     let Some(mut row) = tx.sandbox(id).await?.filter(|row| row.due() <= now()) else { return Ok(()) };
+    if let Some(expiry) = row.expiry.filter(|_| row.state != State::Draining && row.expires() <= now()) {
+        row.expiry = Some(Expiry { next_try: now() + ASK_AGAIN_AFTER, ..expiry });
+        tx.put_sandbox(&row).await?;
+        tx.commit().await?;
+        tokio::spawn(expire(control.clone(), row, expiry));
+        return Ok(());
+    }
     let (State::Running, Some(idle), Some(launch)) = (row.state, row.idle, &row.current) else {
         row.retire(&mut tx, "control", State::Paused).await?;
         return Ok(tx.commit().await?);
@@ -67,12 +76,20 @@ async fn sandbox(control: &Arc<Control>, id: &SandboxId) -> Outcome<()> {
     let used = activity.last_request.max(activity.last_byte).unwrap_or_default().max(launch.since).max(control.started);
     let idle_at = used + idle + report_interval(row.idle) + TICK;
     let is_idle = now() >= idle_at;
-    row.next_idle_check = if is_idle { now() + PAUSE_AGAIN_AFTER } else { idle_at };
+    row.next_idle_check = if is_idle { now() + ASK_AGAIN_AFTER } else { idle_at };
     tx.put_sandbox(&row).await?;
     tx.commit().await?;
     if is_idle {
         let control = control.clone();
         tokio::spawn(async move { control.ask(Ask::Pause, &row, None).await });
+    }
+    Ok(())
+}
+
+async fn expire(control: Arc<Control>, row: SandboxRow, expiry: Expiry) -> Outcome<()> {
+    control.ask(if expiry.pauses { Ask::Pause } else { Ask::Delete }, &row, None).await?;
+    if !expiry.pauses {
+        control.delete("control", &row).await?;
     }
     Ok(())
 }

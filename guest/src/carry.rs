@@ -6,20 +6,23 @@ use std::task::{Context, Poll};
 
 use hatchway_policy::Purpose;
 use hatchway_tunnel::open::{GuestAnswer, Incoming, Open};
+use hatchway_tunnel::pipe::Pipe;
 use hatchway_tunnel::socket::Socket;
 use hatchway_tunnel::splice::Splice;
 use hatchway_tunnel::{Broken, Credit, Ending, Stream};
+use tokio_util::either::Either;
 
 use crate::dial::dial;
-use crate::link::{Guest, Seat};
+use crate::link::Seat;
+use crate::{Guest, operations};
 
 pub async fn open(guest: Arc<Guest>, mut call: Incoming, open: Open, mut seat: Seat) -> Result<(), Broken> {
     let dialled = match open.purpose {
         Purpose::ServicePort { port, .. } => tokio::select! {
-            dialled = Box::pin(dial(port)) => dialled,
+            dialled = Box::pin(dial(port)) => dialled.map(Either::Left),
             () = call.abandoned() => return Ok(()),
         },
-        Purpose::Control { .. } => Err(GuestAnswer::Unable),
+        Purpose::Control { access } => Ok(Either::Right(operations::serve(guest.clone(), access))),
     };
     let mut splice = match dialled {
         Ok(socket) => Splice::new(socket),
@@ -55,7 +58,12 @@ pub async fn open(guest: Arc<Guest>, mut call: Incoming, open: Open, mut seat: S
 }
 
 /// Ready when the stream has left its tunnel: true if nothing is left to do.
-fn poll_tunnel(splice: &mut Splice<Socket>, stream: &mut Stream, seat: &mut Seat, cx: &mut Context<'_>) -> Poll<bool> {
+fn poll_tunnel(
+    splice: &mut Splice<Either<Socket, Pipe>>,
+    stream: &mut Stream,
+    seat: &mut Seat,
+    cx: &mut Context<'_>,
+) -> Poll<bool> {
     if stream.pump(cx).is_err() {
         return Poll::Ready(stream.peer_end() == Some(Ending::Abort));
     }

@@ -1,48 +1,49 @@
 //! Greets a gateway, and serves its link.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use hatchway_policy::Execution;
+use hatchway_policy::record::Environment;
 use hatchway_tunnel::Broken;
 use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{GatewayCall, Incoming};
 use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::signal::{Listener, Signal};
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::carry;
-use crate::parked::Parked;
+use crate::{Guest, carry};
 
 pub const GREETING_LIMIT: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
-pub struct Guest {
-    /// The execution that it last served, and the link that it did so on, which ends when this is replaced.
-    serving: Mutex<Option<(Execution, DropGuard)>>,
-    pub parked: Parked,
+/// The execution that the guest last served.
+pub struct Serving {
+    execution: Execution,
+    environment: Environment,
+    link: Weak<Link>,
+    /// Ends the link when this is replaced.
+    _replaced: DropGuard,
 }
 
 impl Guest {
     pub async fn serve(self: Arc<Self>, mut socket: impl AsyncRead + AsyncWrite + Unpin) -> Result<(), Broken> {
-        let last_served = self.serving.lock().as_ref().map(|(execution, _)| execution.sandbox.clone());
+        let last_served = self.serving.lock().as_ref().map(|last| last.execution.sandbox.clone());
         hello::write(&mut socket, &GuestHello { last_served }).await?;
         let host: HostHello = timeout(GREETING_LIMIT, hello::read(&mut socket)).await.map_err(|_| Broken::Silent)??;
-        let replaced = self.become_execution(host.execution)?;
+        let (link, hold) = (Arc::new(Link::default()), host.hold);
+        let replaced = self.become_execution(host, &link)?;
         hello::write(&mut socket, &Welcome {}).await?;
 
-        let link = Arc::new(Link::default());
         let unclaimed = self.parked.ids();
         let serving = connection::serve(ReadAhead::new(socket), Pings::OnlyAnswer, |call| self.answer(call, &link));
         // Timed from here, and not from the park: the sandbox may have been frozen in between.
         let expiry = async {
-            sleep(host.hold).await;
+            sleep(hold).await;
             if !link.is_draining() {
                 self.parked.reset(&unclaimed);
             }
@@ -56,18 +57,33 @@ impl Guest {
     }
 
     /// Ends the link before. The token is cancelled when this one is replaced in its turn.
-    fn become_execution(&self, execution: Execution) -> Result<CancellationToken, Broken> {
+    fn become_execution(&self, host: HostHello, link: &Arc<Link>) -> Result<CancellationToken, Broken> {
+        let HostHello { execution, environment, .. } = host;
         let mut serving = self.serving.lock();
-        match &*serving {
+        match serving.as_ref().map(|last| &last.execution) {
             // A fork: the parked streams are the original's.
-            Some((last, _)) if last.sandbox != execution.sandbox => self.parked.reset(&self.parked.ids()),
+            Some(last) if last.sandbox != execution.sandbox => self.parked.reset(&self.parked.ids()),
             // A worker that has not heard of its retirement must not take the guest back from its successor.
-            Some((last, _)) if last.generation > execution.generation => return Err(Broken::Reset),
+            Some(last) if last.generation > execution.generation => return Err(Broken::Reset),
             _ => {}
         }
         let replaced = CancellationToken::new();
-        *serving = Some((execution, replaced.clone().drop_guard()));
+        *serving = Some(Serving {
+            execution,
+            environment,
+            link: Arc::downgrade(link),
+            _replaced: replaced.clone().drop_guard(),
+        });
         Ok(replaced)
+    }
+
+    pub fn environment(&self) -> Environment {
+        self.serving.lock().as_ref().map(|serving| serving.environment.clone()).unwrap_or_default()
+    }
+
+    /// False during a move, when no client can be reached.
+    pub fn is_linked(&self) -> bool {
+        self.serving.lock().as_ref().and_then(|serving| serving.link.upgrade()).is_some_and(|link| !link.is_draining())
     }
 
     fn answer(self: &Arc<Self>, mut call: Incoming, link: &Arc<Link>) {

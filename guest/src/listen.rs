@@ -15,8 +15,8 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
-use crate::Settings;
-use crate::link::{GREETING_LIMIT, Guest};
+use crate::link::GREETING_LIMIT;
+use crate::{Guest, Settings};
 
 pub enum Listener {
     Vsock(VsockListener),

@@ -85,8 +85,8 @@ pub async fn establish(record: &Record, expected: Expected<'_>) -> Result<(Pins,
             detail: "the guest last served another sandbox; if it is a fork, name that one as forked_from".into(),
         })?;
         let greeting = async {
-            hello::write(&mut socket, &HostHello { execution: record.execution.clone(), hold: record.drain.hold })
-                .await?;
+            let Record { execution, environment, drain, .. } = record.clone();
+            hello::write(&mut socket, &HostHello { execution, hold: drain.hold, environment }).await?;
             let Welcome {} = hello::read(&mut socket).await?;
             connection::connect(ReadAhead::new(socket)).await
         };

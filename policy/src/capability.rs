@@ -113,6 +113,12 @@ impl<'a> Valid<'a> {
     }
 }
 
+/// Whether `text` begins as a capability does, and not as anyone else's JWT.
+pub fn has_form(text: &[u8]) -> bool {
+    let header = text.split(|byte| *byte == b'.').next().and_then(|header| str::from_utf8(header).ok());
+    header.and_then(|header| decode::<Header>(header).ok()).is_some_and(|header| header.typ == TYPE)
+}
+
 /// Any other member, such as `crit` or `jwk`, makes the capability malformed.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

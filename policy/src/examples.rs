@@ -52,6 +52,7 @@ pub fn record(serial: u64, generation: u64, state: RecordState) -> Record {
         state,
         profile: Profile::default(),
         endpoint: Endpoint { bridge_socket: "/run/web.sock".into(), bridge_user: 1000, vmm_executable: "/vmm".into() },
+        environment: Default::default(),
         forked_from: None,
         drain: DrainTimes {
             grace: Duration::from_secs(2),
@@ -69,6 +70,7 @@ pub fn route(position: u64, generation: u64) -> Route {
         state: State::Running,
         placement: Some(Placement { execution, address: "127.0.0.1:7443".into(), receiver: 1 }),
         profile: Profile::default(),
+        exposure: Default::default(),
         wake: Wake::Any,
         hold_until: Time::default(),
         idle: None,

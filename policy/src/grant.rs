@@ -27,6 +27,8 @@ pub enum Holder {
     Token { expires: Time },
     /// Presented a capability, and so wants that execution and no other.
     Pinned,
+    /// Presented nothing. Follows the sandbox for as long as the port is public.
+    Public,
 }
 
 /// What a request is checked against.
@@ -122,7 +124,10 @@ impl Grant {
         match self.holder {
             Holder::Token { expires } if now >= expires => Err(Reason::Expired.into()),
             Holder::Token { .. } if route.state == State::Deleted || route.sandbox != self.sandbox => {
-                Err(Reason::Token.into())
+                Err(Reason::Gone.into())
+            }
+            Holder::Public if route.state == State::Deleted || !route.exposure.is_public(policy, asked) => {
+                Err(Reason::NoCredential.into())
             }
             Holder::Pinned if route.sandbox != self.sandbox => Err(Reason::Sandbox.into()),
             _ => Ok(route.profile.allows(policy, asked)?),
@@ -139,7 +144,7 @@ impl Grant {
         let outage = self.renews_at() + OUTAGE;
         match self.holder {
             Holder::Token { expires } => outage.min(expires),
-            Holder::Pinned => outage,
+            Holder::Pinned | Holder::Public => outage,
         }
     }
 

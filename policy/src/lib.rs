@@ -6,6 +6,7 @@
 pub mod admission;
 pub mod bundle;
 pub mod capability;
+pub mod exposure;
 pub mod grant;
 pub mod identity;
 pub mod process;

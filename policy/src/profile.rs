@@ -29,6 +29,11 @@ impl Profile {
         if open { Ok(()) } else { Err(Reason::Profile) }
     }
 
+    pub fn only_h2c(&self, port: u16) -> bool {
+        let mut named = self.0.iter().flatten().filter(|open| open.port == port).peekable();
+        named.peek().is_some() && named.all(|open| open.protocols.as_deref() == Some(&[Protocol::H2c]))
+    }
+
     /// The ports that are named.
     pub fn ports(&self) -> impl Iterator<Item = u16> + '_ {
         self.0.iter().flatten().map(|open| open.port)
@@ -70,6 +75,10 @@ pub fn parse_service_port(text: &str) -> Result<u16, Invalid> {
 pub struct OperatorPolicy {
     pub forbidden_ports: Vec<u16>,
     pub forbidden_protocols: Vec<Protocol>,
+    /// No port is public, whatever its sandbox says.
+    pub forbid_public: bool,
+    /// The ports of a sandbox that an E2B SDK creates are public unless the call says otherwise, as they are on E2B.
+    pub e2b_public: bool,
     /// The longest life that a token can be given or extended to.
     #[serde(with = "humantime_serde")]
     #[schema(value_type = String, example = "30d")]
@@ -83,6 +92,8 @@ impl Default for OperatorPolicy {
         Self {
             forbidden_ports: Vec::new(),
             forbidden_protocols: Vec::new(),
+            forbid_public: false,
+            e2b_public: false,
             longest_token_life: Duration::from_secs(30 * 24 * 3600),
             shared_network: false,
         }

@@ -16,6 +16,10 @@ pub enum Purpose {
 }
 
 impl Purpose {
+    pub fn port(self) -> Option<u16> {
+        if let Self::ServicePort { port, .. } = self { Some(port) } else { None }
+    }
+
     pub fn is_websocket(self) -> bool {
         matches!(self, Self::ServicePort { protocol: Protocol::Websocket, .. })
     }
@@ -61,6 +65,11 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// Whether a token may go in a link. A page's scripts can see its URL, so it must give them nothing more.
+    pub fn is_one_port(&self) -> bool {
+        self.ports.as_ref().is_some_and(|ports| ports.len() == 1) && self.access.as_ref().is_none_or(Vec::is_empty)
+    }
+
     pub fn allows(&self, asked: Purpose) -> Result<(), Reason> {
         match asked {
             Purpose::ServicePort { port, .. } if !listed(&self.ports, &port) => Err(Reason::Port),

@@ -1,11 +1,15 @@
 //! What control tells a worker about an execution, and the order that the worker keeps those updates in.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Execution, Profile, SandboxId};
+
+/// Variables for every process that the guest starts.
+pub type Environment = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Record {
@@ -15,6 +19,7 @@ pub struct Record {
     pub state: RecordState,
     pub profile: Profile,
     pub endpoint: Endpoint,
+    pub environment: Environment,
     pub forked_from: Option<SandboxId>,
     pub drain: DrainTimes,
 }

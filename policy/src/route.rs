@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::exposure::Exposure;
 use crate::{Execution, Profile, Sandbox, Time, words};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -15,6 +16,7 @@ pub struct Route {
     /// The execution that is running or draining.
     pub placement: Option<Placement>,
     pub profile: Profile,
+    pub exposure: Exposure,
     pub wake: Wake,
     /// Until when a successor is expected, after a drain.
     pub hold_until: Time,

@@ -59,6 +59,7 @@ words! {
     pub enum Reason {
         NoCredential = "no_credential",
         Token = "token",
+        Gone = "gone",
         Malformed = "malformed",
         UnknownKey = "unknown_key",
         Signature = "signature",
@@ -72,6 +73,8 @@ words! {
         Access = "access",
         Profile = "profile",
         OperatorPolicy = "operator_policy",
+        Origin = "origin",
+        WideLink = "wide_link",
     }
 }
 
@@ -79,14 +82,22 @@ impl Reason {
     /// Whether the credential itself is bad, as opposed to good for something else.
     pub fn is_bad_credential(self) -> bool {
         use Reason::*;
-        matches!(self, NoCredential | Token | Malformed | UnknownKey | Signature | Expired | NotYetValid | Lifetime)
+        matches!(
+            self,
+            NoCredential | Token | Gone | Malformed | UnknownKey | Signature | Expired | NotYetValid | Lifetime
+        )
     }
 
     /// For the caller. It says nothing of whether a sandbox exists.
     pub fn explanation(self) -> &'static str {
         match self {
-            Self::NoCredential => "this needs a token, sent in the header Hatchway-Token",
+            Self::NoCredential => {
+                "this needs a link from whoever owns the sandbox, or a token in the header Hatchway-Token"
+            }
             Self::Token => "the token is unknown or was revoked",
+            Self::Gone => "the token's sandbox was not found, since it has been deleted",
+            Self::Origin => "the request comes from a site that the sandbox does not list",
+            Self::WideLink => "a link's token must be for one port and nothing else; make it with `hatchway url`",
             Self::Malformed => "the credential is neither a token nor a capability",
             Self::UnknownKey => "the capability was signed with an unknown key",
             Self::Signature => "the capability's signature is wrong",

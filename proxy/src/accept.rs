@@ -43,11 +43,11 @@ pub async fn serve(core: Arc<Core>, listener: TcpListener, tls: Option<TlsAccept
 
 async fn connection(core: Arc<Core>, tcp: TcpStream, client: IpAddr, tls: Option<TlsAcceptor>) {
     let socket = Socket::new(tcp);
-    let Some(tls) = tls else { return serve_http1(Transport::Left(socket), Visit::new(core, client, "http")).await };
+    let Some(tls) = tls else { return serve_http1(Transport::Left(socket), Visit::new(core, client, true)).await };
     let handshake =
         Box::pin(timeout(core.proxy.settings.head_timeout, tls.accept(socket).map(|tls| tls.map(Box::new))));
     let Ok(Ok(stream)) = handshake.await else { return };
-    let visit = Visit::new(core, client, "https");
+    let visit = Visit::new(core, client, false);
     if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         Box::pin(serve_http2(Transport::Right(stream), visit)).await;
     } else {

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
 use tokio::time::Instant;
 
 use crate::decode::Decoder;
@@ -28,6 +29,8 @@ pub enum Source {
     /// All of it, or all that is left.
     Whole(Bytes),
     Arriving(Box<Arriving>),
+    /// From an app that speaks HTTP/2.
+    Relayed(Incoming),
 }
 
 pub struct Arriving {
@@ -54,6 +57,11 @@ impl Body for ResponseBody {
                 return Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))));
             }
             Source::Arriving(arriving) => &mut **arriving,
+            Source::Relayed(body) => {
+                let mut frame = ready!(Pin::new(body).poll_frame(cx)).transpose().map_err(|_| CutShort)?;
+                frame.as_mut().and_then(Frame::trailers_mut).map(rewrite::trailers);
+                return Poll::Ready(frame.map(Ok));
+            }
         };
         let mut frame = ready!(tunnel.poll_read(cx, |stream| decoder.frame(stream))).map_err(|_| CutShort)?;
         frame.as_mut().and_then(Frame::trailers_mut).map(rewrite::trailers);
@@ -66,13 +74,18 @@ impl Body for ResponseBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(&self.source, Source::Whole(bytes) if bytes.is_empty())
+        match &self.source {
+            Source::Whole(bytes) => bytes.is_empty(),
+            Source::Arriving(_) => false,
+            Source::Relayed(body) => body.is_end_stream(),
+        }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.source {
             Source::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Source::Arriving(arriving) => arriving.decoder.left().map(SizeHint::with_exact).unwrap_or_default(),
+            Source::Relayed(_) => SizeHint::default(),
         }
     }
 }

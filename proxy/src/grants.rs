@@ -5,15 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
+use hatchway_api::internal::GrantedToken;
 use hatchway_api::secret::TOKEN_PREFIX;
 use hatchway_api::{Code, Digest, Secret, now};
 use hatchway_node::Trust;
 use hatchway_policy::grant::{Facts, Grant, Lapse, Obstacle, Pass};
 use hatchway_policy::route::Route;
-use hatchway_policy::{Purpose, Reason, Rejection, SandboxId, Signed, Time, Uid};
+use hatchway_policy::{Purpose, Reason, Rejection, SandboxId, Signed, Time};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, watch};
 
+use crate::caller::Denial;
 use crate::metrics::{GRANTS, HOT};
 use crate::refusal::Refusal;
 use crate::sandboxes::Sandbox;
@@ -23,6 +25,29 @@ use crate::{Proxy, renewal};
 const FIRST_CALLS: usize = 128;
 /// Such credentials that may wait for a call.
 const MOST_UNKNOWN: usize = 16_384;
+/// Ports and protocols that one credential is in use for. All who show none to one sandbox count as one.
+const MOST_PURPOSES: usize = 1024;
+
+/// Whose grant is wanted.
+#[derive(Clone, Copy)]
+pub enum Key<'a> {
+    /// A token or a capability.
+    Presented(&'a str),
+    /// The token with this digest, which control says that the caller was given leave by.
+    Vouched(Digest),
+    Nobody,
+}
+
+impl Key<'_> {
+    pub fn digest(self, sandbox: &str) -> Digest {
+        match self {
+            Self::Presented(text) => Digest::of(text.as_bytes()),
+            Self::Vouched(digest) => digest,
+            // No credential can hold a line break.
+            Self::Nobody => Digest::of(&[b"\n", sandbox.as_bytes()].concat()),
+        }
+    }
+}
 
 pub struct Grants {
     entries: RwLock<HashMap<Digest, Vec<Arc<Entry>>>>,
@@ -73,17 +98,13 @@ impl Grants {
 
 impl Proxy {
     /// Makes the entry for a credential that has none. Concurrent callers get the same one, and so share one call.
-    pub async fn enrol(
-        self: &Arc<Self>,
-        credential: &str,
-        id: SandboxId,
-        purpose: Purpose,
-    ) -> Result<Arc<Entry>, Refusal> {
-        let presented = self.examine(credential, &id, purpose).await.map_err(|rejection| {
-            HOT.checkpoint.rejected(rejection);
-            Refusal::rejected(rejection)
-        })?;
-        let credential = Digest::of(credential.as_bytes());
+    pub async fn enrol(self: &Arc<Self>, key: Key<'_>, sandbox: &str, purpose: Purpose) -> Result<Arc<Entry>, Denial> {
+        let id = sandbox.parse().map_err(|_| Refusal::bad_request("the sandbox's id is not valid"))?;
+        let presented = match key {
+            Key::Presented(text) => self.examine(text, &id, purpose).await.map_err(Denial::Rejected)?,
+            Key::Vouched(_) | Key::Nobody => None,
+        };
+        let credential = key.digest(sandbox);
         let mut entries = self.grants.entries.write();
         if let Some(entry) = entries.get(&credential).into_iter().flatten().find(|it| it.is_for(id.as_str(), purpose)) {
             return Ok(entry.clone());
@@ -93,10 +114,18 @@ impl Proxy {
                 Code::OverLimit,
                 "unknown_credentials",
                 "too many new credentials are being checked",
-            ));
+            )
+            .into());
         }
         if GRANTS.get() as usize >= self.settings.max_grants {
-            return Err(Refusal::new(Code::OverLimit, "max_grants", "too many credentials are in use (--max-grants)"));
+            return Err(
+                Refusal::new(Code::OverLimit, "max_grants", "too many credentials are in use (--max-grants)").into()
+            );
+        }
+        if entries.get(&credential).is_some_and(|same| same.len() >= MOST_PURPOSES) {
+            return Err(
+                Refusal::new(Code::OverLimit, "purposes", "one credential is in use on over 1,024 ports").into()
+            );
         }
         let (answer, answered) = watch::channel(None);
         let entry = Arc::new(Entry {
@@ -104,7 +133,8 @@ impl Proxy {
             presented,
             purpose,
             sandbox: self.sandboxes.watch(&id),
-            token_id: OnceLock::new(),
+            is_nobodys: matches!(key, Key::Nobody),
+            token: OnceLock::new(),
             standing: ArcSwap::from_pointee(Standing::Unknown),
             revoked: false.into(),
             used: false.into(),
@@ -149,7 +179,8 @@ pub struct Entry {
     pub presented: Option<Arc<Signed>>,
     pub purpose: Purpose,
     pub sandbox: Arc<Sandbox>,
-    pub token_id: OnceLock<Uid>,
+    pub is_nobodys: bool,
+    pub token: OnceLock<GrantedToken>,
     pub standing: ArcSwap<Standing>,
     pub revoked: AtomicBool,
     /// Since it was last renewed.
@@ -202,6 +233,12 @@ impl Entry {
     pub fn sustain(&self, trust: &Trust) -> Result<(), Lapse> {
         let sustained = self.with_grant(trust, now(), |grant, facts| grant.sustain(self.purpose, facts));
         sustained.map_err(Lapse::Rejected)?.unwrap_or(Err(Lapse::Unrenewed))
+    }
+
+    /// Resolves when its streams must end.
+    pub async fn lapsed(&self, proxy: &Proxy) {
+        let mut changes = self.sandbox.changes();
+        while self.sustain(&proxy.node.trust()).is_ok() && changes.changed().await.is_ok() {}
     }
 
     fn with_grant<T>(

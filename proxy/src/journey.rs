@@ -38,8 +38,12 @@ pub struct Journey {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Traveller {
-    Request { navigation: bool },
+    Request {
+        navigation: bool,
+    },
     Parked(Resume),
+    /// A terminal or a watch that lost its tunnel.
+    Returning,
 }
 
 /// A tunnel that netgtw has admitted and the guest has taken.
@@ -99,12 +103,12 @@ impl Journey {
                 Err(Refusal::rejected(rejection))
             }
             Obstacle::Renew if self.entry.resolve(Want::Renewal).await => Ok(()),
-            Obstacle::Renew if self.is_request() => Err(control_unreachable()),
+            Obstacle::Renew if self.is_request() => Err(Refusal::control_unreachable()),
             Obstacle::Renew => self.pause().await,
             Obstacle::Reissue => {
                 self.reissues += 1;
                 if self.reissues > 2 {
-                    self.pause().await.map_err(|_| control_unreachable())?;
+                    self.pause().await.map_err(|_| Refusal::control_unreachable())?;
                 }
                 self.entry.resolve(Want::Repair).await;
                 Ok(())
@@ -203,7 +207,9 @@ impl Journey {
         *repairing |= next == Next::Repair;
         match (next, rejection) {
             (Next::Follow | Next::Repair, _) => self.outwait(core, rejected).await,
-            (Next::Rekey, _) => self.entry.resolve(Want::Repair).await.then_some(()).ok_or_else(control_unreachable),
+            (Next::Rekey, _) => {
+                self.entry.resolve(Want::Repair).await.then_some(()).ok_or_else(Refusal::control_unreachable)
+            }
             (Next::GiveUp, Rejection::Deny(reason)) => {
                 Err(Refusal::new(Code::RouteDenied, reason.as_str(), "the sandbox's gateway refused the request"))
             }
@@ -229,13 +235,13 @@ impl Journey {
             }
             entry.sustain(&core.proxy.node.trust()).map_err(|lapse| match lapse {
                 Lapse::Rejected(rejection) => Refusal::rejected(rejection),
-                Lapse::Unrenewed => control_unreachable(),
+                Lapse::Unrenewed => Refusal::control_unreachable(),
             })?;
             let waiting = match self.traveller {
                 Traveller::Request { navigation } => route.waiting(navigation, now()),
                 // An open connection must not wake the sandbox that was just paused under it.
-                Traveller::Parked(_) if route.state == State::Stopped => Waiting::Refuse,
-                Traveller::Parked(_) => Waiting::Hold,
+                Traveller::Parked(_) | Traveller::Returning if route.state == State::Stopped => Waiting::Refuse,
+                Traveller::Parked(_) | Traveller::Returning => Waiting::Hold,
             };
             if waiting == Waiting::Refuse {
                 // The feed may be behind, so control has the last word.
@@ -281,10 +287,6 @@ impl Journey {
 
 /// The reason when the guest holds no such parked stream.
 pub const NO_MATCH: &str = "no_match";
-
-fn control_unreachable() -> Refusal {
-    Refusal::unavailable("control", "the credential cannot be checked, since control cannot be reached")
-}
 
 fn hold_ran_out() -> Refusal {
     Refusal::unavailable("hold", "the sandbox did not come back in time")

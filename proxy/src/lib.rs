@@ -7,21 +7,32 @@
 mod accept;
 mod activity;
 mod body;
+mod browser;
+mod caller;
 mod certificate;
+mod credential;
 mod decode;
 mod dispatch;
+mod errand;
 mod exchange;
+mod forward;
 mod frames;
 mod grants;
+mod h2c;
 mod hold;
 mod journey;
+mod lifecycle;
 mod metrics;
+mod pipe;
 mod pool;
+mod reattach;
+mod receipt;
 mod refusal;
 mod renewal;
 mod rewrite;
 mod sandboxes;
 mod server;
+mod switch;
 mod target;
 mod tether;
 mod upgrade;
@@ -50,6 +61,12 @@ pub struct Settings {
     /// Sandboxes are reached at <port>-<id>.<DOMAIN>
     #[arg(long, value_parser = target::parse_domain)]
     pub domain: String,
+    /// The port that clients reach HTTPS on, if a load balancer or a firewall changes it [default: that of --https]
+    #[arg(long, value_name = "N")]
+    pub public_port: Option<u16>,
+    /// A load balancer's address or network. Only its X-Forwarded-* and Forwarded are believed
+    #[arg(long = "load-balancer", value_name = "CIDR", value_delimiter = ',', value_parser = visit::parse_network)]
+    pub load_balancers: Vec<ipnet::IpNet>,
     /// Where HTTPS is served
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:443")]
     pub https: SocketAddr,
@@ -100,6 +117,7 @@ struct Proxy {
     background: tokio::runtime::Handle,
     grants: grants::Grants,
     sandboxes: sandboxes::Sandboxes,
+    lifecycle: lifecycle::Lifecycle,
     /// Workers that said they are being restarted, and until when they are waited for.
     restarting: Mutex<HashMap<u64, Time>>,
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use hatchway_api::{Code, Problem};
 use hatchway_policy::Rejection;
 use http::header::ACCEPT;
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Refusal {
@@ -16,17 +16,41 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub fn new(code: Code, reason: &'static str, detail: &'static str) -> Self {
+    pub const fn new(code: Code, reason: &'static str, detail: &'static str) -> Self {
         Self { code, status: code.status(), reason, detail }
     }
 
-    pub fn bad_request(detail: &'static str) -> Self {
+    pub const fn bad_request(detail: &'static str) -> Self {
         Self::new(Code::BadRequest, "bad_request", detail)
     }
 
     /// Nothing was sent.
     pub fn unavailable(reason: &'static str, detail: &'static str) -> Self {
         Self::new(Code::Unavailable, reason, detail)
+    }
+
+    pub fn control_unreachable() -> Self {
+        Self::unavailable("control", "the credential cannot be checked, since control cannot be reached")
+    }
+
+    pub fn closed_early() -> Self {
+        Self::unavailable("closed", "the connection closed before the request was sent")
+    }
+
+    pub fn outcome_unknown() -> Self {
+        Self::new(
+            Code::OutcomeUnknown,
+            "no_response",
+            "the request was sent and no answer came, so it may have been carried out",
+        )
+    }
+
+    pub fn timed_out() -> Self {
+        Self::new(Code::Timeout, "response_timeout", "the app did not begin its response in time")
+    }
+
+    pub fn bad_response(detail: &'static str) -> Self {
+        Self::new(Code::BadGateway, "bad_response", detail)
     }
 
     /// A rejection of the credential that the client presented.
@@ -47,6 +71,18 @@ impl Refusal {
         match form {
             Form::Json => problem.response(),
             Form::Page => problem.response_as("text/html; charset=utf-8", page(&problem).into()),
+            // To the SDKs a 409 is a fact about a file, and a sandbox that is not there is a 502 in these words.
+            Form::E2b => match reason {
+                _ if code == Code::StaleExecution => problem.with_status(StatusCode::PRECONDITION_FAILED),
+                "gone" => problem.with_status(StatusCode::BAD_GATEWAY),
+                "paused" | "stopped" => {
+                    let detail = format!("the sandbox was not found running: it is {reason}");
+                    Problem { detail, ..problem }.with_status(StatusCode::BAD_GATEWAY)
+                }
+                _ => problem,
+            }
+            .e2b_response(),
+            Form::Grpc => grpc(problem),
         }
     }
 }
@@ -56,6 +92,8 @@ pub enum Form {
     #[default]
     Json,
     Page,
+    E2b,
+    Grpc,
 }
 
 impl Form {
@@ -66,6 +104,28 @@ impl Form {
             _ => Self::Json,
         }
     }
+}
+
+/// A status with no message before it.
+fn grpc(problem: Problem) -> Response<Bytes> {
+    let status: u16 = match problem.code {
+        // UNKNOWN, since UNAVAILABLE invites a retry.
+        Code::OutcomeUnknown => 2,
+        Code::BadRequest => 3,
+        Code::Timeout => 4,
+        Code::Forbidden | Code::RouteDenied => 7,
+        Code::OverLimit => 8,
+        Code::StaleExecution => 9,
+        Code::Unavailable | Code::PortClosed | Code::EndpointUnverified => 14,
+        Code::Unauthorized => 16,
+        _ => 13,
+    };
+    let message =
+        HeaderValue::try_from(&problem.detail).map(|detail| (HeaderName::from_static("grpc-message"), detail));
+    let mut response = problem.with_status(StatusCode::OK).response_as("application/grpc", Bytes::new());
+    response.headers_mut().insert("grpc-status", status.into());
+    response.headers_mut().extend(message);
+    response
 }
 
 /// Every part of it is the proxy's own text.

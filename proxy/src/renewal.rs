@@ -20,7 +20,7 @@ use crate::grants::{Entry, Standing, Want};
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// A token is looked up once more this long before it expires, in case the feed did not bring its extension.
 const LAST_CALL: Duration = Duration::from_secs(2);
-const FIRST_CALL_LIMIT: Duration = Duration::from_secs(5);
+pub const FIRST_CALL_LIMIT: Duration = Duration::from_secs(5);
 
 pub async fn keep(proxy: Arc<Proxy>, entry: Arc<Entry>, answer: watch::Sender<Option<bool>>) {
     let first = timeout(FIRST_CALL_LIMIT, async {
@@ -128,7 +128,8 @@ async fn ask(proxy: &Proxy, entry: &Entry, authorised: Time) -> Result<Standing,
             authorised,
         }));
     }
-    let request = GrantRequest { token: entry.credential, sandbox, purpose: entry.purpose };
+    let request =
+        GrantRequest { token: (!entry.is_nobodys).then_some(entry.credential), sandbox, purpose: entry.purpose };
     let granted = match proxy.node.call(path::GRANT, &request).await? {
         GrantAnswer::Granted(granted) => *granted,
         GrantAnswer::Denied(reason) => return Ok(Standing::Denied(reason.into())),
@@ -138,8 +139,9 @@ async fn ask(proxy: &Proxy, entry: &Entry, authorised: Time) -> Result<Standing,
         Some(capability) => proxy.node.verify(capability.expose()).await.ok().map(Arc::new),
         None => None,
     };
-    entry.token_id.get_or_init(|| granted.token_id);
-    let (sandbox, holder) = (granted.route.sandbox.clone(), Holder::Token { expires: granted.token_expires });
+    let holder = granted.token.as_ref().map_or(Holder::Public, |token| Holder::Token { expires: token.expires });
+    granted.token.map(|token| entry.token.set(token));
+    let sandbox = granted.route.sandbox.clone();
     entry.sandbox.offer(granted.route);
     Ok(Standing::Granted(Grant { sandbox, holder, capability, authorised }))
 }

@@ -1,73 +1,172 @@
 //! What the app sees of a request, and the client of a response: all of it, less Hatchway's own fields and those that
 //! belong to one hop.
 
-use bytes::Bytes;
-use hatchway_api::{Code, headers};
-use http::header::*;
-use http::{StatusCode, Version, request, response};
+use std::borrow::Cow;
 
+use bytes::Bytes;
+use hatchway_api::headers;
+use hatchway_api::secret::TOKEN_PREFIX;
+use hatchway_policy::Purpose;
+use hatchway_policy::exposure::{OwnOrigin, origin_of};
+use http::header::*;
+use http::{Request, StatusCode, Version, request, response};
+
+use crate::browser;
+use crate::credential::{without_cookie, without_parameters};
 use crate::refusal::Refusal;
 use crate::target::{lists, words};
+use crate::visit::Client;
 
-/// The fields that give the truth about a client's connection, as they are written.
-pub fn forwarded(client: std::net::IpAddr, scheme: &str) -> String {
-    format!("x-forwarded-for: {}\r\nx-forwarded-proto: {scheme}\r\n", client.to_canonical())
+/// A request on its way to an app.
+pub struct Onward<'a> {
+    pub head: &'a request::Parts,
+    pub own: OwnOrigin<'a>,
+    pub client: &'a Client,
+    pub purpose: Purpose,
+    /// `localhost:PORT`, if that is what the app is told.
+    pub localhost: Option<&'a str>,
 }
 
-/// The head in HTTP/1.1. `length` is the body's, if that is known. The framing is always stated afresh, so that the
-/// app cannot read it otherwise than the proxy did. hyper has refused any name, value or target that holds a line break.
-pub fn request(head: &request::Parts, length: Option<u64>, websocket: bool, forwarded: &str) -> Bytes {
-    let fields = &head.headers;
-    let mut out = Vec::with_capacity(512);
-    let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
-    let slash = if target.starts_with(['/', '*']) { "" } else { "/" };
-    [head.method.as_str(), " ", slash, target, " HTTP/1.1\r\n"]
-        .iter()
-        .for_each(|part| out.extend_from_slice(part.as_bytes()));
-    let host = head.uri.authority().map(|authority| authority.as_str().as_bytes());
-    let host = host.or_else(|| fields.get(HOST).map(HeaderValue::as_bytes)).unwrap_or_default();
-    write(&mut out, "host", host);
-
-    let (one_hop, joins_cookies) = (OneHop::of(fields), head.version == Version::HTTP_2);
-    let (mut cookies, mut states_length, mut takes_trailers) = (Vec::new(), false, false);
-    for (name, value) in fields {
-        match name.as_str() {
+impl Onward<'_> {
+    /// The head in HTTP/1.1. `length` is the body's, if that is known. The framing is always stated afresh, so that the
+    /// app cannot read it otherwise than the proxy did. hyper has refused any name, value or target with a line break.
+    pub fn http1(&self, length: Option<u64>) -> Bytes {
+        let (fields, target, mut out) = (&self.head.headers, self.target(), Vec::with_capacity(512));
+        let slash = if target.starts_with(['/', '*']) { "" } else { "/" };
+        for part in [self.head.method.as_str(), " ", slash, &target, " HTTP/1.1\r\n"] {
+            out.extend_from_slice(part.as_bytes());
+        }
+        write(&mut out, "host", self.host().as_bytes());
+        let (mut states_length, mut takes_trailers) = (false, false);
+        self.each_field(|name, value| match name {
             "content-length" => states_length = true,
-            "te" => takes_trailers = lists(fields, &TE, "trailers"),
-            "host" | "forwarded" | "transfer-encoding" => {}
-            // Some servers read an underscore in a name as a hyphen.
-            text if one_hop.has(name) || text.starts_with("x-forwarded") || text.starts_with("x_forwarded") => {}
-            "cookie" if joins_cookies => cookies.push(value.as_bytes()),
-            text => write(&mut out, text, value.as_bytes()),
+            "te" => takes_trailers = true,
+            name => write(&mut out, name, value),
+        });
+        match length {
+            Some(0) if !states_length => {}
+            Some(length) => write(&mut out, "content-length", HeaderValue::from(length).as_bytes()),
+            None => {
+                let inner = words(fields, &TRANSFER_ENCODING).filter(|coding| !coding.eq_ignore_ascii_case(b"chunked"));
+                write(
+                    &mut out,
+                    "transfer-encoding",
+                    &inner.chain([&b"chunked"[..]]).collect::<Vec<_>>().join(&b", "[..]),
+                );
+            }
+        }
+        if self.purpose.is_websocket() {
+            out.extend_from_slice(b"connection: Upgrade\r\nupgrade: websocket\r\n");
+        } else if takes_trailers {
+            out.extend_from_slice(b"connection: te\r\nte: trailers\r\n");
+        }
+        out.extend_from_slice(b"\r\n");
+        out.into()
+    }
+
+    pub fn http2(&self) -> Result<Request<()>, Refusal> {
+        let uri = http::Uri::builder().scheme("http").authority(self.host()).path_and_query(&*self.target()).build();
+        let uri = uri.map_err(|_| Refusal::bad_request("the request's target has no form in HTTP/2"))?;
+        let mut request = Some(Request::builder().method(self.head.method.clone()).version(Version::HTTP_2).uri(uri));
+        self.each_field(|name, value| request = request.take().map(|request| request.header(name, value)));
+        request.and_then(|request| request.body(()).ok()).ok_or(Refusal::bad_request("a field has no form in HTTP/2"))
+    }
+
+    fn host(&self) -> &str {
+        self.localhost.unwrap_or(self.own.host)
+    }
+
+    fn target(&self) -> Cow<'_, str> {
+        let own: &[_] = match self.purpose {
+            Purpose::ServicePort { .. } => &[headers::LINK_PARAMETER],
+            Purpose::Control { .. } => &[headers::LINK_PARAMETER, "signature", "signature_expiration"],
+        };
+        without_parameters(self.head.uri.path_and_query().map_or("/", |target| target.as_str()), own)
+    }
+
+    /// All but `Host` and those of the connection.
+    fn each_field(&self, mut emit: impl FnMut(&str, &[u8])) {
+        let (fields, client) = (&self.head.headers, self.client);
+        let (one_hop, joins_cookies, mut cookies) =
+            (OneHop::of(fields), self.head.version == Version::HTTP_2, Vec::new());
+        for (name, value) in fields {
+            let (text, bytes) = (name.as_str(), value.as_bytes());
+            match text {
+                "te" if lists(fields, &TE, "trailers") => emit(text, b"trailers"),
+                "content-length" => emit(text, bytes),
+                "host" | "te" | "transfer-encoding" | "x-forwarded-for" => {}
+                "x-forwarded-host" | "forwarded" if self.localhost.is_some() => {}
+                _ if one_hop.has(name) || is_credential(name, value) => {}
+                _ if is_forwarding(text) && (!client.is_load_balancer || text.contains('_')) => {}
+                "cookie" => match without_cookie(bytes) {
+                    rest if rest.is_empty() => {}
+                    rest if joins_cookies => cookies.push(rest),
+                    rest => emit(text, &rest),
+                },
+                "origin" | "referer" => {
+                    emit(text, value.to_str().ok().map(|url| self.as_seen(url)).as_deref().map_or(bytes, str::as_bytes))
+                }
+                _ => emit(text, bytes),
+            }
+        }
+        if !cookies.is_empty() {
+            emit("cookie", &cookies.join(&b"; "[..]));
+        }
+        let told = |name| client.is_load_balancer && fields.contains_key(name);
+        match told(headers::FORWARDED_FOR) {
+            true => emit(
+                "x-forwarded-for",
+                &words(fields, &headers::FORWARDED_FOR)
+                    .chain([client.address.as_bytes()])
+                    .collect::<Vec<_>>()
+                    .join(&b", "[..]),
+            ),
+            false => emit("x-forwarded-for", client.address.as_bytes()),
+        }
+        if !told(headers::FORWARDED_PROTO) {
+            emit("x-forwarded-proto", client.scheme(fields).as_bytes());
+        }
+        if !told(headers::FORWARDED_HOST) && self.localhost.is_none() {
+            emit("x-forwarded-host", self.own.host.as_bytes());
         }
     }
-    if !cookies.is_empty() {
-        write(&mut out, "cookie", &cookies.join(&b"; "[..]));
-    }
-    match length {
-        Some(0) if !states_length => {}
-        Some(length) => write(&mut out, "content-length", HeaderValue::from(length).as_bytes()),
-        None => {
-            let inner = words(fields, &TRANSFER_ENCODING).filter(|coding| !coding.eq_ignore_ascii_case(b"chunked"));
-            write(&mut out, "transfer-encoding", &inner.chain([&b"chunked"[..]]).collect::<Vec<_>>().join(&b", "[..]));
+
+    /// A URL of the client's, as the app is to see it.
+    fn as_seen<'u>(&self, url: &'u str) -> Cow<'u, str> {
+        let url = without_parameters(url, &[headers::LINK_PARAMETER]);
+        match self.localhost.zip(origin_of(&url).filter(|origin| self.own.is(origin))) {
+            Some((localhost, origin)) => format!("http://{localhost}{}", &url[origin.len()..]).into(),
+            None => url,
         }
     }
-    if websocket {
-        out.extend_from_slice(b"connection: Upgrade\r\nupgrade: websocket\r\n");
-    } else if takes_trailers {
-        out.extend_from_slice(b"connection: te\r\nte: trailers\r\n");
-    }
-    write(&mut out, "x-forwarded-host", host);
-    out.extend_from_slice(forwarded.as_bytes());
-    out.extend_from_slice(b"\r\n");
-    out.into()
 }
 
-/// The end of a chunked request. Its trailers cannot bring in what its head could not.
+/// Some servers read an underscore in a name as a hyphen.
+fn is_forwarding(name: &str) -> bool {
+    name == "forwarded" || name.starts_with("x-forwarded") || name.starts_with("x_forwarded")
+}
+
+/// Apps have an `X-Access-Token` of their own, too.
+fn is_credential(name: &HeaderName, value: &HeaderValue) -> bool {
+    let is_ours = || {
+        value.as_bytes().starts_with(TOKEN_PREFIX.as_bytes()) || hatchway_policy::capability::has_form(value.as_bytes())
+    };
+    name == headers::E2B_TRAFFIC_TOKEN || (name == headers::E2B_ACCESS_TOKEN && is_ours())
+}
+
+/// A request's trailers cannot bring in what its head could not.
+pub fn request_trailers(fields: &mut HeaderMap) {
+    trailers(fields);
+    fields.retain(|name, value| {
+        !is_forwarding(name.as_str()) && !is_credential(name, value) && name != HOST && name != COOKIE
+    });
+}
+
+/// The end of a chunked request.
 pub fn last_chunk(mut fields: HeaderMap) -> Bytes {
-    trailers(&mut fields);
+    request_trailers(&mut fields);
     let mut out = b"0\r\n".to_vec();
-    for (name, value) in fields.iter().filter(|(name, _)| !name.as_str().contains("forwarded") && **name != HOST) {
+    for (name, value) in &fields {
         write(&mut out, name.as_str(), value.as_bytes());
     }
     out.extend_from_slice(b"\r\n");
@@ -85,8 +184,7 @@ pub fn response(head: &mut response::Parts, websocket: bool, generation: HeaderV
     let fields = &mut head.headers;
     let switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
     if switching && !(websocket && lists(fields, &UPGRADE, "websocket")) {
-        let detail = "the app switched to a protocol that the request did not ask for";
-        return Err(Refusal::new(Code::BadGateway, "bad_response", detail));
+        return Err(Refusal::bad_response("the app switched to a protocol that the request did not ask for"));
     }
     let one_hop = OneHop::of(fields);
     fields.retain(|name, _| name == CONTENT_LENGTH || !one_hop.has(name));
@@ -94,6 +192,7 @@ pub fn response(head: &mut response::Parts, websocket: bool, generation: HeaderV
         fields.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
         fields.insert(UPGRADE, HeaderValue::from_static("websocket"));
     }
+    browser::confine(fields);
     fields.insert(headers::GENERATION, generation);
     Ok(())
 }

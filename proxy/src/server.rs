@@ -17,6 +17,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
+use crate::lifecycle::Lifecycle;
 use crate::workers::Workers;
 use crate::{Core, Proxy, Settings, accept, activity, certificate, metrics};
 
@@ -38,11 +39,23 @@ pub fn run(settings: Settings) -> Result<()> {
         SockRef::from(listener).set_tcp_keepalive(&KEEP_ALIVE)?;
     }
     let readiness = telemetry::serve(listening.bind(settings.receiver.metrics, "metrics")?)?;
-    let node = background.block_on(Node::start(&settings.receiver, ReceiverRole::Proxy, None))?;
+    let address = match settings.public_port.unwrap_or(listening.0["https"].port()) {
+        443 => settings.domain.clone(),
+        port => format!("{}:{port}", settings.domain),
+    };
+    let node = background.block_on(Node::start(&settings.receiver, ReceiverRole::Proxy, Some(address)))?;
+    let lifecycle = Lifecycle::new(node.as_stranger(&settings.receiver)?);
     let threads = settings.threads.map_or_else(std::thread::available_parallelism, Ok)?;
     let (grants, sandboxes, restarting) = Default::default();
-    let proxy =
-        Arc::new(Proxy { settings, node, background: background.handle().clone(), grants, sandboxes, restarting });
+    let proxy = Arc::new(Proxy {
+        settings,
+        node,
+        background: background.handle().clone(),
+        grants,
+        sandboxes,
+        lifecycle,
+        restarting,
+    });
     metrics::register();
     tokio::spawn(follow_control(proxy.clone()));
     tokio::spawn(activity::report(proxy.clone()));

@@ -2,35 +2,44 @@
 
 use std::borrow::Cow;
 
-use hatchway_api::{Code, headers};
+use hatchway_api::guest::Operation;
+use hatchway_api::headers;
 use hatchway_policy::identity::is_label;
 use hatchway_policy::purpose::CONTROL_PORT;
-use hatchway_policy::{Protocol, Purpose};
-use http::header::{CONNECTION, HOST, UPGRADE};
+use hatchway_policy::{Access, Protocol, Purpose};
+use http::header::{CONNECTION, CONTENT_TYPE, HOST, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use crate::refusal::Refusal;
+
+pub const UNADDRESSED: Refusal =
+    Refusal::bad_request("name a sandbox and a port, in the host name or in Hatchway-Sandbox and Hatchway-Port");
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Target<'a> {
     /// A valid id, in lower case.
     pub sandbox: Cow<'a, str>,
     pub purpose: Purpose,
+    /// For the purpose `control`, unless there is no such operation.
+    pub operation: Option<Operation>,
+    /// Whether the host name is this port's alone, and so an origin of its own.
+    pub has_own_host: bool,
+    pub is_grpc: bool,
 }
 
 impl<'a> Target<'a> {
-    /// From `<port>-<id>.<domain>`, or else from `Hatchway-Sandbox` and `Hatchway-Port`.
-    pub fn of(request: &'a Parts, domain: &str) -> Result<Self, Refusal> {
+    /// From `<port>-<id>.<domain>`, or else from a pair of headers. `None` if it has neither.
+    pub fn of(request: &'a Parts, host: &'a str, domain: &str) -> Result<Option<Self>, Refusal> {
         if request.method == Method::CONNECT {
             return Err(Refusal::bad_request("CONNECT is not served"));
         }
-        let by_host = label_under(host(request)?, domain).map(|label| {
+        let by_host = label_under(host, domain).map(|label| {
             let split = label.split_once('-');
             split.ok_or(Refusal::bad_request("the host name must begin with the port and the sandbox, as in 8000-demo"))
         });
-        let by_headers = (single(&request.headers, &headers::PORT)?, single(&request.headers, &headers::SANDBOX)?);
-        let (port, id) = match (by_host.transpose()?, by_headers) {
+        let (has_own_host, field) = (by_host.is_some(), |name| single(&request.headers, name));
+        let (port, id) = match (by_host.transpose()?, (field(&headers::PORT)?, field(&headers::SANDBOX)?)) {
             (Some((port, id)), (named_port, named_id))
                 if named_port.is_none_or(|named| named == port)
                     && named_id.is_none_or(|named| named.eq_ignore_ascii_case(id)) =>
@@ -39,10 +48,10 @@ impl<'a> Target<'a> {
             }
             (Some(_), _) => return Err(Refusal::bad_request("the host name and the Hatchway headers disagree")),
             (None, (Some(port), Some(id))) => (port, id),
-            (None, _) => {
-                let detail = "name a sandbox and a port, in the host name or in Hatchway-Sandbox and Hatchway-Port";
-                return Err(Refusal::bad_request(detail));
-            }
+            (None, _) => match field(&headers::E2B_PORT)?.zip(field(&headers::E2B_SANDBOX)?) {
+                Some(named) => named,
+                None => return Ok(None),
+            },
         };
         // One spelling for each port, so that each has one origin in a browser.
         let port = Some(port).filter(|port| port.starts_with(|first| matches!(first, '1'..='9')));
@@ -51,18 +60,48 @@ impl<'a> Target<'a> {
         if !is_label(id, 50) {
             return Err(Refusal::bad_request("the sandbox's id is not up to 50 letters, digits and inner hyphens"));
         }
-        if port == CONTROL_PORT {
-            return Err(Refusal::new(Code::Forbidden, "operation", "there is no such control operation"));
-        }
         let has_upper_case = id.bytes().any(|byte| byte.is_ascii_uppercase());
         let sandbox = if has_upper_case { id.to_ascii_lowercase().into() } else { id.into() };
-        let protocol = if is_websocket(request) { Protocol::Websocket } else { Protocol::Http };
-        Ok(Self { sandbox, purpose: Purpose::ServicePort { port, protocol } })
+        if port == CONTROL_PORT {
+            return Ok(Some(Self::control(sandbox, Operation::of(&request.method, request.uri.path()))));
+        }
+        let is_grpc = is_grpc(request);
+        let protocol = match is_websocket(request) {
+            true if lists(&request.headers, &SEC_WEBSOCKET_PROTOCOL, headers::TCP_PROTOCOL) => Protocol::Tcp,
+            true => Protocol::Websocket,
+            false if is_grpc => Protocol::H2c,
+            false => Protocol::Http,
+        };
+        Ok(Some(Self {
+            sandbox,
+            purpose: Purpose::ServicePort { port, protocol },
+            operation: None,
+            has_own_host,
+            is_grpc,
+        }))
+    }
+
+    pub fn control(sandbox: Cow<'a, str>, operation: Option<Operation>) -> Self {
+        let purpose = Purpose::Control { access: operation.map_or(Access::Read, Operation::access) };
+        Self { sandbox, purpose, operation, has_own_host: false, is_grpc: false }
     }
 }
 
+pub fn is_api(host: &str, domain: &str) -> bool {
+    host.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("api."))
+        && label_under(host, domain).is_some_and(|label| label.len() == 3)
+}
+
+/// gRPC-Web is plain HTTP.
+fn is_grpc(request: &Parts) -> bool {
+    let kind = || request.headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
+    request.version == Version::HTTP_2
+        && request.method == Method::POST
+        && kind().is_some_and(|rest| !rest.starts_with(b"-"))
+}
+
 /// With its port, if it has one.
-fn host(request: &Parts) -> Result<&str, Refusal> {
+pub fn host(request: &Parts) -> Result<&str, Refusal> {
     match (request.uri.authority().map(|authority| authority.as_str()), single(&request.headers, &HOST)?) {
         (Some(target), Some(host)) if !target.eq_ignore_ascii_case(host) => {
             Err(Refusal::bad_request("the Host header and the request's target disagree"))
@@ -73,7 +112,9 @@ fn host(request: &Parts) -> Result<&str, Refusal> {
 }
 
 fn label_under<'a>(host: &'a str, domain: &str) -> Option<&'a str> {
-    let name = host.rsplit_once(':').map_or(host, |(name, _)| name);
+    let (name, port) = host.rsplit_once(':').unwrap_or((host, ""));
+    // The host is given back in redirects, where anything else could make it a user's name.
+    let name = Some(name).filter(|_| port.bytes().all(|byte| byte.is_ascii_digit()))?;
     let name = name.strip_suffix('.').unwrap_or(name);
     let (label, rest) = name.split_at_checked(name.len().checked_sub(domain.len())?)?;
     label.strip_suffix('.').filter(|_| rest.eq_ignore_ascii_case(domain))
@@ -89,7 +130,7 @@ pub fn single<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'
     }
 }
 
-fn is_websocket(request: &Parts) -> bool {
+pub fn is_websocket(request: &Parts) -> bool {
     request.version == Version::HTTP_11
         && request.method == Method::GET
         && lists(&request.headers, &UPGRADE, "websocket")
@@ -116,6 +157,7 @@ pub fn parse_domain(text: &str) -> Result<String, &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use hatchway_api::Code;
     use hatchway_policy::examples::http;
 
     use super::*;
@@ -124,7 +166,8 @@ mod tests {
         let request =
             fields.iter().fold(::http::Request::get(uri), |request, (name, value)| request.header(*name, *value));
         let (parts, ()) = request.body(()).unwrap().into_parts();
-        let target = Target::of(&parts, "sb.test").map_err(|refusal| refusal.code)?;
+        let target = host(&parts).and_then(|host| Target::of(&parts, host, "sb.test")?.ok_or(UNADDRESSED));
+        let target = target.map_err(|refusal| refusal.code)?;
         Ok((target.sandbox.into_owned(), target.purpose))
     }
 

@@ -2,12 +2,16 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
-use hatchway_tunnel::Stream;
+use hatchway_tunnel::{CHUNK, Stream};
 use http_body::Body;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use tokio::time::timeout;
 
+use crate::refusal::Refusal;
 use crate::rewrite;
 
 #[derive(Default)]
@@ -25,6 +29,13 @@ impl Upload {
     pub fn new(head: Bytes, body: Incoming) -> Self {
         let length = body.size_hint().exact();
         Self { outgoing: head, chunked: length.is_none(), body: (length != Some(0)).then_some(body) }
+    }
+
+    /// With its small body in memory, so that it can be sent again. `head` is given the body's length.
+    pub async fn gathered(head: impl FnOnce(u64) -> Bytes, body: Incoming, limit: Duration) -> Result<Self, Refusal> {
+        let body = timeout(limit, Limited::new(body, CHUNK).collect()).await.ok().and_then(Result::ok);
+        let body = body.ok_or(Refusal::bad_request("the body is over 64 KiB, or did not arrive in time"))?.to_bytes();
+        Ok(Self { outgoing: [head(body.len() as u64), body].concat().into(), ..Self::default() })
     }
 
     /// The same request again, if it has no body.

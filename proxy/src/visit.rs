@@ -9,15 +9,17 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use hatchway_api::headers;
 use hatchway_tunnel::socket::Socket;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
+use ipnet::IpNet;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
 use crate::metrics::{self, CONNECTIONS, Counted};
 use crate::refusal::{Form, Refusal};
-use crate::{Core, rewrite};
+use crate::{Core, h2c};
 
 const LINGER_LIMIT: Duration = Duration::from_secs(2);
 
@@ -25,7 +27,8 @@ pub type Transport = Either<Socket, Box<TlsStream<Socket>>>;
 
 pub struct Visit {
     pub core: Arc<Core>,
-    forwarded: String,
+    client: Client,
+    h2c: h2c::Connections,
     begun: AtomicU64,
     ended: AtomicU64,
     /// Bytes have come since the last response, and have not made a whole head yet.
@@ -36,12 +39,16 @@ pub struct Visit {
 }
 
 impl Visit {
-    pub fn new(core: Arc<Core>, client: IpAddr, scheme: &'static str) -> Arc<Self> {
-        let forwarded = rewrite::forwarded(client, scheme);
-        let (begun, ended, answering) = Default::default();
+    pub fn new(core: Arc<Core>, address: IpAddr, is_plain: bool) -> Arc<Self> {
+        let address = address.to_canonical();
+        let is_load_balancer = core.proxy.settings.load_balancers.iter().any(|network| network.contains(&address));
+        let is_local = address.is_loopback() && !is_load_balancer;
+        let client = Client { address: address.to_string(), is_plain, is_load_balancer, is_local };
+        let (h2c, begun, ended, answering) = Default::default();
         Arc::new(Self {
             core,
-            forwarded,
+            client,
+            h2c,
             begun,
             ended,
             in_head: true.into(),
@@ -67,6 +74,32 @@ impl Visit {
     }
 }
 
+/// Who is at the other end.
+pub struct Client {
+    pub address: String,
+    /// Whether it came without TLS.
+    pub is_plain: bool,
+    pub is_load_balancer: bool,
+    /// Whether it is a program on this machine.
+    pub is_local: bool,
+}
+
+impl Client {
+    /// The one that the request's sender used.
+    pub fn scheme(&self, fields: &HeaderMap) -> &'static str {
+        let is_told =
+            self.is_load_balancer && fields.get(headers::FORWARDED_PROTO).is_some_and(|scheme| scheme == "https");
+        if self.is_plain && !is_told { "http" } else { "https" }
+    }
+}
+
+pub fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+    let text = text.trim();
+    text.parse()
+        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
+        .map_err(|_| "it is no address, and no network such as 10.0.0.0/8")
+}
+
 /// Held from a request's head to the end of its response.
 pub struct Serving(Arc<Visit>);
 
@@ -75,8 +108,12 @@ impl Serving {
         &self.0.core
     }
 
-    pub fn forwarded(&self) -> &str {
-        &self.0.forwarded
+    pub fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    pub fn h2c(&self) -> &h2c::Connections {
+        &self.0.h2c
     }
 }
 

@@ -1,11 +1,17 @@
 //! What each command asks of control, and how it prints the answer.
 
 pub mod backup;
+pub mod env;
+pub mod exec;
 mod explain;
+mod files;
 mod fleet;
 mod keys;
 mod policy;
+mod reach;
 mod sandbox;
+mod session;
+pub mod shell;
 mod token;
 pub mod up;
 
@@ -40,6 +46,20 @@ pub enum ClientCommand {
     /// Create, extend and revoke a sandbox's access tokens
     #[command(after_help = "Example:\n  hatchway token create web --port 8000 --ttl 15m")]
     Token(Verbs<token::Verb>),
+    /// Make a link that opens one port in a browser
+    #[command(after_help = "Example:\n  hatchway url web 8000 --ttl 8h")]
+    Url(With<reach::Url>),
+    /// Carry raw TCP to a port in a sandbox
+    #[command(
+        after_help = "Examples:\n  hatchway forward db 5432\n  ssh -o ProxyCommand='hatchway forward web 22 --stdio' user@web"
+    )]
+    Forward(With<reach::Forward>),
+    /// Copy files and directories to a sandbox, or from one
+    #[command(after_help = "Examples:\n  hatchway cp ./project web:\n  hatchway cp web:project/out.log .")]
+    Cp(files::Copy),
+    /// Print each change in a sandbox's directory
+    #[command(after_help = "Example:\n  hatchway watch web project --recursive")]
+    Watch(With<files::Watch>),
     /// Sign a capability, which reaches the current execution and no other
     #[command(after_help = "Example:\n  hatchway capability web --port 8000 --protocol websocket")]
     Capability(With<token::Target>),
@@ -75,6 +95,10 @@ impl ClientCommand {
         match self {
             Self::Sandbox(Verbs { verb, output }) => verb.run(client, output).await,
             Self::Token(Verbs { verb, output }) => verb.run(client, output).await,
+            Self::Url(With { arguments, output }) => arguments.run(client, output).await,
+            Self::Forward(With { arguments, output }) => arguments.run(client, output).await,
+            Self::Cp(copy) => copy.run(client).await,
+            Self::Watch(With { arguments, output }) => arguments.run(client, output).await,
             Self::Capability(With { arguments, output }) => token::capability(arguments, client, output).await,
             Self::Explain(With { arguments, output }) => explain::run(arguments, client, output).await,
             Self::Status(output) => fleet::status(client, output).await,

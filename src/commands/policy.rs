@@ -38,6 +38,12 @@ enum Verb {
         /// Undo --forbid-protocol
         #[arg(long, value_name = "P", value_delimiter = ',')]
         allow_protocol: Vec<Protocol>,
+        /// Whether no port may be public. Those that are close at once
+        #[arg(long, value_name = "BOOL")]
+        forbid_public: Option<bool>,
+        /// Whether the ports of a sandbox that an E2B SDK creates are public unless it says otherwise
+        #[arg(long, value_name = "BOOL")]
+        e2b_public: Option<bool>,
         /// The longest life that a token can be given or extended to
         #[arg(long, value_name = "TIME", value_parser = duration)]
         longest_token_life: Option<Duration>,
@@ -47,13 +53,22 @@ enum Verb {
 impl Policy {
     pub async fn run(self, client: &Client) -> Result<()> {
         let mut policy = client.policy().await?;
-        if let Some(Verb::Set { forbid_port, allow_port, forbid_protocol, allow_protocol, longest_token_life }) =
-            self.verb
+        if let Some(Verb::Set {
+            forbid_port,
+            allow_port,
+            forbid_protocol,
+            allow_protocol,
+            forbid_public,
+            e2b_public,
+            longest_token_life,
+        }) = self.verb
         {
             policy.forbidden_ports.retain(|port| !allow_port.contains(port));
             policy.forbidden_ports.extend(forbid_port);
             policy.forbidden_protocols.retain(|protocol| !allow_protocol.contains(protocol));
             policy.forbidden_protocols.extend(forbid_protocol);
+            policy.forbid_public = forbid_public.unwrap_or(policy.forbid_public);
+            policy.e2b_public = e2b_public.unwrap_or(policy.e2b_public);
             policy.longest_token_life = longest_token_life.unwrap_or(policy.longest_token_life);
             policy = client.set_policy(&policy).await?;
         }
@@ -61,6 +76,8 @@ impl Policy {
             print::fields([
                 ("forbidden ports", print::list(Some(&policy.forbidden_ports), "")),
                 ("forbidden protocols", print::list(Some(&policy.forbidden_protocols), "")),
+                ("forbid public", policy.forbid_public.to_string()),
+                ("e2b public", policy.e2b_public.to_string()),
                 ("longest token life", humantime::format_duration(policy.longest_token_life).to_string()),
                 ("shared network", policy.shared_network.to_string()),
             ])

@@ -6,7 +6,8 @@ use anyhow::Result;
 use hatchway_api::sandbox::{Action, NewSandbox, Sandbox, SandboxUpdate, Spec};
 use hatchway_client::Client;
 use hatchway_node::settings::duration;
-use hatchway_policy::profile::OpenPort;
+use hatchway_policy::exposure::{AppHost, Origin};
+use hatchway_policy::profile::{OpenPort, parse_service_port};
 use hatchway_policy::route::Wake;
 use hatchway_policy::{Name, Profile, SandboxId};
 
@@ -24,6 +25,9 @@ pub enum Verb {
         /// Whose it is [default: the API key's tenant, or `default`]
         #[arg(long)]
         tenant: Option<Name>,
+        /// Set a variable for its processes
+        #[arg(long, value_name = "NAME=VALUE", value_parser = super::exec::parse_variable)]
+        env: Vec<(String, String)>,
         #[command(flatten)]
         options: Options,
     },
@@ -34,6 +38,12 @@ pub enum Verb {
         /// Open every port and protocol to token holders
         #[arg(long, conflicts_with = "ports")]
         all_ports: bool,
+        /// Make every port private
+        #[arg(long, conflicts_with = "public")]
+        private: bool,
+        /// List no site
+        #[arg(long, conflicts_with = "origins")]
+        no_origins: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -70,6 +80,15 @@ pub struct Options {
     /// Open this port, for these protocols or for all. With none, a new sandbox opens every port
     #[arg(long = "port", value_name = "N[:PROTOCOL,...]")]
     ports: Vec<OpenPort>,
+    /// Let anyone reach this port, with no credential
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = parse_service_port)]
+    public: Option<Vec<u16>>,
+    /// Let this site frame it and make requests to it, as in https://app.example
+    #[arg(long = "origin", value_name = "URL")]
+    origins: Option<Vec<Origin>>,
+    /// With `localhost`, the app is told that it was reached there, as dev servers demand [default: kept]
+    #[arg(long, value_name = "MODE")]
+    host: Option<AppHost>,
     /// Which authorised requests wake it: any, navigation or never [default: any]
     #[arg(long, value_name = "MODE")]
     wake: Option<Wake>,
@@ -83,7 +102,9 @@ pub struct Options {
 
 impl Options {
     fn profile(&self) -> Profile {
-        Profile(Some(self.ports.clone()).filter(|ports| !ports.is_empty()))
+        let unlisted = self.public.iter().flatten().filter(|port| self.ports.iter().all(|open| open.port != **port));
+        let ports = self.ports.iter().cloned().chain(unlisted.map(|&port| OpenPort { port, protocols: None }));
+        Profile((!self.ports.is_empty()).then(|| ports.collect()))
     }
 
     fn spec(&self) -> Option<Spec> {
@@ -101,15 +122,22 @@ impl Verb {
             Self::List => return output.show(&client.sandboxes().await?, |all| table(all)),
             Self::Show { id } => return output.show(&client.sandbox(&id).await?, details),
             Self::Delete { id } => return client.delete_sandbox(&id).await.map(|()| output.done(id, "deleted"))?,
-            Self::Create { id, tenant, options } => {
+            Self::Create { id, tenant, env, options } => {
                 let (ports, spec) = (options.profile(), options.spec().unwrap_or_default());
                 let _waiting = print::spinner("Waiting for the orchestrator to start it");
                 let wake = options.wake.unwrap_or_default();
-                client.create_sandbox(&NewSandbox { id, tenant, ports, wake, idle: options.idle, spec }).await?
+                let (public, origins) = (options.public.unwrap_or_default(), options.origins.unwrap_or_default());
+                let (host, idle, env) = (options.host.unwrap_or_default(), options.idle, env.into_iter().collect());
+                let new =
+                    NewSandbox { id, tenant, ports, public, all_public: false, origins, host, env, wake, idle, spec };
+                client.create_sandbox(&new).await?
             }
-            Self::Update { id, all_ports, options } => {
+            Self::Update { id, all_ports, private, no_origins, options } => {
                 let ports = Some(options.profile()).filter(|profile| all_ports || profile.0.is_some());
-                let update = SandboxUpdate { ports, wake: options.wake, idle: options.idle, spec: options.spec() };
+                let (spec, Options { public, origins, host, wake, idle, .. }) = (options.spec(), options);
+                let (public, origins) = (public.or(private.then(Vec::new)), origins.or(no_origins.then(Vec::new)));
+                let all_public = public.is_some().then_some(false);
+                let update = SandboxUpdate { ports, public, all_public, origins, host, wake, idle, spec };
                 return output.show(&client.update_sandbox(&id, &update).await?, details);
             }
             Self::Pause { id } => act(id, Action::Pause, None).await?,
@@ -151,6 +179,10 @@ fn details(it: &Sandbox) -> String {
         ("attempt", or_dash(it.execution.as_ref().map(|execution| execution.attempt))),
         ("owner", or_dash(it.owner.as_ref())),
         ("ports", ports(it)),
+        ("public", print::list((!it.all_public).then_some(&it.public), "all")),
+        ("origins", print::list(Some(&it.origins), "")),
+        ("host", it.host.to_string()),
+        ("expires", or_dash(it.expires.map(print::relative))),
         ("wake", it.wake.to_string()),
         ("idle", or_dash(it.idle.map(humantime::format_duration))),
         ("last request", or_dash(it.activity.last_request.map(print::relative))),

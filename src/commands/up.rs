@@ -68,11 +68,13 @@ impl Up {
             Some(_) => format!("Other commands find it with HATCHWAY_DIR={}", quoted(dir)),
             None => "Try `hatchway sandbox move demo` in another terminal".into(),
         };
+        let link = ready.demo_link.as_ref().map(|link| format!("So does this, in a browser:\n\n{}\n\n", link.expose()));
         format!(
             "Hatchway is up. This reaches the sandbox `demo`:\n\n\
              curl --cacert {} --resolve {host}:{address} -H 'Hatchway-Token: {token}' https://{host}/\n\n\
-             {commands}. Logs are in {}. Ctrl-C stops everything.",
+             {}{commands}. Logs are in {}. Ctrl-C stops everything.",
             quoted(ca),
+            link.unwrap_or_default(),
             print::plain(&dir.join("logs").display().to_string()),
         )
     }

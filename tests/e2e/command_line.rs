@@ -51,7 +51,10 @@ fn a_mistake_gets_one_clear_line() {
     );
     let free = ["up", "--https", "127.0.0.1:0", "--http", "127.0.0.1:0", "--port", "1", "--", "false"];
     let exited = hatchway(&dir, &free).output().unwrap();
-    assert!(!exited.status.success() && String::from_utf8_lossy(&exited.stderr).contains("false exited with status 1"));
+    assert!(
+        !exited.status.success()
+            && String::from_utf8_lossy(&exited.stderr).contains("false has ended (exit status: 1)")
+    );
 }
 
 #[test]

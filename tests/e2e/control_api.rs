@@ -68,7 +68,7 @@ async fn no_route_of_the_document_serves_a_stranger_or_another_tenant() {
                 _ => assert_eq!(call(&stranger).await.unwrap_err().code(), Some(Code::Unauthorized), "{name}"),
             }
             match (name, call(&outsider).await) {
-                ("show_bundle" | "show_policy", answer) => assert!(answer.is_ok()),
+                ("show_bundle" | "show_ingress" | "show_policy", answer) => assert!(answer.is_ok()),
                 ("list_sandboxes" | "list_events", answer) => assert_eq!(answer.unwrap()["items"], json!([])),
                 (_, answer) => {
                     assert!(matches!(answer.unwrap_err().code(), Some(Code::Forbidden | Code::NotFound)), "{name}")
@@ -164,8 +164,11 @@ async fn a_worker_reads_only_its_own_records_and_can_get_no_capability() {
     let up = up().await;
     let app = up.app("hidden").await;
     let worker = bypass::join(&up, ReceiverRole::Netgtw, "rogue").await;
-    let grant =
-        GrantRequest { token: app.token.token.digest(), sandbox: app.id.clone(), purpose: app.purpose(Protocol::Http) };
+    let grant = GrantRequest {
+        token: Some(app.token.token.digest()),
+        sandbox: app.id.clone(),
+        purpose: app.purpose(Protocol::Http),
+    };
     let route = RouteRequest { sandbox: app.id.clone(), after: None, wake: false };
     assert_eq!(worker.call::<Value>(path::GRANT, &grant).await.unwrap_err().code(), Some(Code::Forbidden));
     assert_eq!(worker.call::<Value>(path::ROUTE, &route).await.unwrap_err().code(), Some(Code::Forbidden));
@@ -222,7 +225,7 @@ async fn bad_input_is_refused_by_name_and_lists_are_paged() {
         assert!(refusal.code() == Some(Code::BadRequest) && refusal.to_string().contains(named), "{path}: {refusal}");
     }
 
-    for _ in 0..4 {
+    for _ in 0..3 {
         up.operator.create_token(&"demo".parse().unwrap(), &NewToken::default()).await.unwrap();
     }
     let (mut sizes, mut after) = (Vec::new(), json!(""));

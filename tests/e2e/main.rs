@@ -10,10 +10,12 @@ mod keys;
 mod leases;
 mod live;
 mod moves;
+mod operations;
 mod requests;
 mod secrets;
 mod stale;
 mod switch;
+mod terminals;
 mod wake;
 
 use hatchway_testkit::{Programs, Up};

@@ -1,6 +1,8 @@
-//! The suites that need other programs. `make test-outside` installs those, and runs this.
+//! The suites that need other programs. `make test-outside`, `test-e2b` and `test-apps` each install those of
+//! one part of this, and run it.
 
 mod clients;
+mod e2b;
 mod orchestrator;
 mod prometheus;
 
@@ -29,7 +31,7 @@ fn python(script: &str) -> Command {
 
 /// The standard output of a command that must succeed.
 fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run `make test-outside`"));
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run this through make"));
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(output.status.success(), "{command:?}\n{out}\n{err}");
     out

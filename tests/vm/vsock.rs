@@ -102,3 +102,19 @@ async fn a_frozen_vm_costs_a_clear_error_a_killed_one_ends_its_streams_and_its_h
     heir.register(&up, &app, "worker-1").await.unwrap();
     assert_eq!(app.visitor.get("/tally").await.json()["requests"], 1, "only this one has reached it");
 }
+
+#[tokio::test]
+async fn the_e2b_sdk_runs_processes_and_works_on_files_as_each_user_and_on_a_full_disk() {
+    let (up, commons) = up().await;
+    let (app, vm) = (Vm::sandbox(&up, "agent").await, Vm::boot(&up, &commons, "agent").await);
+    vm.register(&up, &app, "worker-1").await.unwrap();
+    let mut sdk = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
+    sdk.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/outside/e2b_sdk.py"), "in_a_vm", "agent"]);
+    let said = sdk.envs(up.variables().await).output().unwrap();
+    assert_eq!(said.stdout, b"passed\n", "{}", String::from_utf8_lossy(&said.stderr));
+
+    std::fs::write(up.path("large"), vec![0; 3 << 20]).unwrap();
+    let refused = up.run(&["cp", up.path("large").to_str().unwrap(), "agent:/small/file"]).await;
+    assert!(String::from_utf8(refused.stderr).unwrap().contains("/small/file: No space left"));
+    assert_eq!(up.say(&["exec", "agent", "--user", "user", "--", "cat", "/small/file"]).await, "old");
+}

@@ -38,7 +38,7 @@ async fn explain_credential(
     let credential = hatchway_api::Secret::from(credential.expose());
     let mut checks = Checks { made: Vec::new(), route, policy, purpose };
     let passed = if credential.expose().starts_with(TOKEN_PREFIX) {
-        checks.token(control.grant(&GrantRequest { token: credential.digest(), sandbox: id, purpose }).await?)
+        checks.token(control.grant(&GrantRequest { token: Some(credential.digest()), sandbox: id, purpose }).await?)
     } else {
         checks.capability(credential.expose(), &control.keys.load().bundle)
     };
@@ -55,10 +55,10 @@ struct Checks {
 impl Checks {
     fn token(&mut self, answer: GrantAnswer) -> Option<()> {
         let granted = match answer {
-            GrantAnswer::Granted(granted) => Ok(granted),
+            GrantAnswer::Granted(granted) => granted.token.ok_or(Reason::NoCredential.into()),
             GrantAnswer::Denied(reason) => Err(reason.into()),
         };
-        self.note("token", granted, |granted| format!("{}, good until {}", granted.token_id, granted.token_expires))?;
+        self.note("token", granted, |token| format!("{}, good until {}", token.id, token.expires))?;
         self.profile()?;
         let state = self.route.state;
         let (verdict, detail) = match self.route.running() {

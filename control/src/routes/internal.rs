@@ -23,6 +23,7 @@ pub fn routes() -> Router<Arc<Control>> {
         .route(path::WELCOME, post(async |_: Member| ()))
         .route(path::FEED, post(feed))
         .route(path::GRANT, post(grant))
+        .route(path::SIGNER, post(signer))
         .route(path::ROUTE, post(route))
         .route(path::ACTIVITY, post(activity))
         .route(path::ACKNOWLEDGE, post(acknowledge))
@@ -48,6 +49,15 @@ async fn grant(
 ) -> Outcome<Json<GrantAnswer>> {
     member.must_be(Proxy)?;
     Ok(Json(control.grant(&request).await?))
+}
+
+async fn signer(
+    State(control): Shared,
+    member: Member,
+    Body(url): Body<SignedUrl>,
+) -> Outcome<Json<Option<UrlSigner>>> {
+    member.must_be(Proxy)?;
+    Ok(Json(control.signer(url).await?))
 }
 
 async fn route(

@@ -1,5 +1,6 @@
 //! The API. The OpenAPI document is made from the same handlers and types that serve it.
 
+mod e2b;
 mod executions;
 mod explain;
 mod extract;
@@ -48,6 +49,7 @@ pub fn router(control: Arc<Control>) -> Router {
     router
         .route("/v1/openapi.json", get(async move || document))
         .merge(internal::routes())
+        .nest(hatchway_api::internal::path::E2B, e2b::routes())
         .fallback(async || fail(Code::NotFound, "there is no such path; /v1/openapi.json lists those of this version"))
         .method_not_allowed_fallback(wrong_method)
         .layer(DefaultBodyLimit::max(control.settings.max_body))

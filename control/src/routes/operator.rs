@@ -30,6 +30,7 @@ pub fn routes() -> Routes {
         .routes(routes!(create_join_token))
         .routes(routes!(list_receivers))
         .routes(routes!(revoke_receiver))
+        .routes(routes!(show_ingress))
         .routes(routes!(show_policy, set_policy))
 }
 
@@ -124,6 +125,13 @@ async fn revoke_receiver(State(control): Shared, caller: Caller, Path(name): Pat
     }
     control.revoke_receiver(caller.name(), &name).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// Show the domain that sandboxes are reached at
+#[utoipa::path(get, path = "/v1/ingress", responses((status = OK, body = Ingress)))]
+async fn show_ingress(State(control): Shared, _: Caller) -> Outcome<Json<Ingress>> {
+    let domain = control.store.read().await?.ingress().await?;
+    Ok(Json(Ingress { domain: domain.ok_or_else(|| conflict("no proxy has joined yet"))? }))
 }
 
 /// Show the operator's policy

@@ -10,6 +10,7 @@ use hatchway_api::sandbox::{ActionRequest, NewSandbox, Sandbox, SandboxUpdate};
 use hatchway_api::secret::{fresh_uid, random_hex};
 use hatchway_api::webhook::Ask;
 use hatchway_api::{Code, Page, Paging, now};
+use hatchway_policy::exposure::Exposure;
 use hatchway_policy::profile::is_service_port;
 use hatchway_policy::{SandboxId, Time, route};
 use http::StatusCode;
@@ -21,10 +22,12 @@ use crate::Control;
 use crate::auth::Caller;
 use crate::executions::CONFIRM_WAIT;
 use crate::failure::{Outcome, bad_request, conflict, fail};
-use crate::lifecycle::SandboxRow;
+use crate::lifecycle::{Expiry, SandboxRow};
 use crate::store::{Db, EVENTS};
 
 const MOST_PORTS: usize = 1024;
+const MOST_ORIGINS: usize = 64;
+const LARGEST_ENVIRONMENT: usize = 32 * 1024;
 const LARGEST_SPEC: usize = 64 * 1024;
 const EVENT_WAIT: Duration = Duration::from_secs(25);
 
@@ -45,6 +48,11 @@ async fn create_sandbox(
     caller: Caller,
     Body(new): Body<NewSandbox>,
 ) -> Outcome<(StatusCode, Json<Sandbox>)> {
+    let id = create(&control, &caller, new, None).await?;
+    Ok((StatusCode::CREATED, view(&control, &caller, &id).await?))
+}
+
+pub async fn create(control: &Control, caller: &Caller, new: NewSandbox, expiry: Option<Expiry>) -> Outcome<SandboxId> {
     let tenant = new.tenant.or(caller.tenant().cloned()).unwrap_or_else(|| "default".parse().expect("a name"));
     if !caller.sees(&tenant) {
         return Err(fail(Code::Forbidden, format!("this key is not the tenant {tenant}'s")));
@@ -61,6 +69,9 @@ async fn create_sandbox(
         created: now(),
         state: route::State::Created,
         profile: new.ports,
+        exposure: Exposure { public: new.public, all_public: new.all_public, origins: new.origins, host: new.host },
+        environment: new.env,
+        expiry,
         wake: new.wake,
         idle: new.idle.filter(|idle| !idle.is_zero()),
         spec: new.spec,
@@ -74,7 +85,7 @@ async fn create_sandbox(
         next_idle_check: Time::default(),
         waking: None,
     };
-    check(&mut tx, &row).await?;
+    check(&mut tx, &row, &Exposure::default()).await?;
     tx.note(caller.name(), row.happening(EventKind::SandboxCreated)).await?;
     row.reroute(&mut tx).await?;
     tx.commit().await?;
@@ -82,23 +93,45 @@ async fn create_sandbox(
     if !caller.is(Role::Orchestrator)
         && let Err(failure) = control.ask(Ask::Create, &row, None).await
     {
-        delete(&control, &caller, &row).await?;
+        control.delete(caller.name(), &row).await?;
         return Err(failure);
     }
-    Ok((StatusCode::CREATED, view(&control, &caller, &id).await?))
+    Ok(id)
 }
 
-async fn check(db: &mut Db, row: &SandboxRow) -> Outcome<()> {
-    if let Some(port) = row.profile.ports().find(|port| !is_service_port(*port)) {
+async fn check(db: &mut Db, row: &SandboxRow, before: &Exposure) -> Outcome<()> {
+    if let Some(port) =
+        row.profile.ports().chain(row.exposure.public.iter().copied()).find(|port| !is_service_port(*port))
+    {
         return Err(bad_request(format!("ports: {port} is reserved")));
     }
-    if row.profile.ports().count() > MOST_PORTS {
+    if row.profile.ports().count().max(row.exposure.public.len()) > MOST_PORTS {
         return Err(bad_request(format!("ports: {MOST_PORTS} is the most that can be listed")));
     }
     if serde_json::json!(row.spec).to_string().len() > LARGEST_SPEC {
         return Err(bad_request("spec: 64 KiB is the largest"));
     }
-    if db.rules().await?.policy.shared_network {
+    if row.exposure.origins.len() > MOST_ORIGINS {
+        return Err(bad_request(format!("origins: {MOST_ORIGINS} is the most that can be listed")));
+    }
+    if serde_json::json!(row.environment).to_string().len() > LARGEST_ENVIRONMENT {
+        return Err(bad_request("env: 32 KiB is the largest"));
+    }
+    if row.environment.iter().any(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+    {
+        return Err(bad_request("env: a name may not be empty or hold =, and nothing may hold a NUL"));
+    }
+    let is_closed = |port: &&u16| row.profile.0.is_some() && row.profile.ports().all(|open| open != **port);
+    if let Some(port) = row.exposure.public.iter().find(is_closed) {
+        return Err(bad_request(format!("public: {port} is not among the sandbox's ports")));
+    }
+    let policy = db.rules().await?.policy;
+    let is_wider = row.exposure.all_public > before.all_public
+        || row.exposure.public.iter().any(|port| !before.public.contains(port));
+    if policy.forbid_public && is_wider {
+        return Err(fail(Code::Forbidden, "the operator forbids public ports"));
+    }
+    if policy.shared_network {
         for other in db.sandboxes(None, "", u64::MAX).await?.iter().filter(|other| other.identity != row.identity) {
             if let Some(port) = other.profile.ports().find(|port| row.profile.ports().any(|own| own == *port)) {
                 return Err(conflict(format!("sandboxes share one network here, and another lists port {port}")));
@@ -131,7 +164,7 @@ async fn show_sandbox(State(control): Shared, caller: Caller, Path(id): Path<San
     view(&control, &caller, &id).await
 }
 
-/// Change a sandbox's ports, waking, idle time or spec
+/// Change a sandbox's ports, who may reach them, its waking, idle time or spec
 ///
 /// Closing a port ends its streams.
 #[utoipa::path(
@@ -147,11 +180,20 @@ async fn update_sandbox(
     let mut tx = control.store.write().await?;
     let mut row = caller.sandbox(&mut tx, &id).await?;
     row.profile = update.ports.unwrap_or(row.profile);
+    let before = row.exposure.clone();
+    // A port that is closed stops being public, so that it is private if it is opened again.
+    row.exposure.public.retain(|port| row.profile.0.is_none() || row.profile.ports().any(|open| open == *port));
+    row.exposure = Exposure {
+        public: update.public.unwrap_or(row.exposure.public),
+        all_public: update.all_public.unwrap_or(row.exposure.all_public),
+        origins: update.origins.unwrap_or(row.exposure.origins),
+        host: update.host.unwrap_or(row.exposure.host),
+    };
     row.wake = update.wake.unwrap_or(row.wake);
     row.idle = update.idle.or(row.idle).filter(|idle| !idle.is_zero());
     row.spec = update.spec.unwrap_or(row.spec);
     row.next_idle_check = now();
-    check(&mut tx, &row).await?;
+    check(&mut tx, &row, &before).await?;
     let serial = row.publish_records(&mut tx).await?;
     tx.note(caller.name(), row.happening(EventKind::SandboxUpdated)).await?;
     row.reroute(&mut tx).await?;
@@ -164,23 +206,14 @@ async fn update_sandbox(
 
 /// Delete a sandbox and its tokens
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = SandboxId, Path)), responses((status = NO_CONTENT)))]
-async fn delete_sandbox(State(control): Shared, caller: Caller, Path(id): Path<SandboxId>) -> Outcome<StatusCode> {
+pub async fn delete_sandbox(State(control): Shared, caller: Caller, Path(id): Path<SandboxId>) -> Outcome<StatusCode> {
     let row = caller.sandbox(&mut control.store.read().await?, &id).await?;
     if !caller.is(Role::Orchestrator) {
         control.ask(Ask::Delete, &row, None).await?;
     }
-    delete(&control, &caller, &row).await?;
+    control.delete(caller.name(), &row).await?;
     control.confirmed(&id, row.generation).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-async fn delete(control: &Control, caller: &Caller, seen: &SandboxRow) -> Outcome<()> {
-    let mut tx = control.store.write().await?;
-    let row = tx.sandbox(&seen.identity.id).await?;
-    if let Some(mut row) = row.filter(|row| row.identity == seen.identity && row.state != route::State::Deleted) {
-        row.delete(&mut tx, caller.name()).await?;
-    }
-    Ok(tx.commit().await?)
 }
 
 /// Have the orchestrator pause, resume, move or restart a sandbox
@@ -200,9 +233,7 @@ async fn act_on_sandbox(
     if request.worker.is_some() {
         caller.must_be(&[Role::Operator, Role::Orchestrator])?;
     }
-    if !control.ask(request.action.into(), &row, request.worker).await? {
-        return Err(conflict("no orchestrator has set a webhook, so there is no one to ask"));
-    }
+    control.demand(request.action.into(), &row, request.worker).await?;
     view(&control, &caller, &id).await
 }
 

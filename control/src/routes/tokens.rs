@@ -52,7 +52,7 @@ async fn create_token(
     let (scope, expires) = (Scope { ports, protocols, access }, expiry(&mut tx, ttl).await?);
     let about = Token { id: fresh_uid("tok-"), sandbox: id, scope, created: now(), expires };
     let token = Secret::generate(TOKEN_PREFIX);
-    let row = TokenRow { about, digest: token.digest(), sandbox, api_key: caller.0.id.clone() };
+    let row = TokenRow { about, digest: token.digest(), sandbox, api_key: caller.0.id.clone(), salt: String::new() };
     tx.put_token(&row).await?;
     tx.note(caller.name(), happening(EventKind::TokenCreated, &row)).await?;
     tx.commit().await?;
@@ -93,7 +93,9 @@ async fn list_tokens(
 
 async fn find(db: &mut Db, caller: &Caller, id: &Uid) -> Outcome<TokenRow> {
     let row = db.token_by_id(id).await?.filter(|row| caller.sees(&row.sandbox.tenant));
-    row.ok_or_else(|| not_found(format_args!("token {id}")))
+    let absent = || not_found(format_args!("token {id}"));
+    let row = row.ok_or_else(absent)?;
+    db.sandbox(&row.sandbox.id).await?.filter(|sandbox| sandbox.is(&row.sandbox)).map(|_| row).ok_or_else(absent)
 }
 
 /// Extend a token

@@ -17,6 +17,9 @@ pub struct TokenRow {
     pub sandbox: Sandbox,
     /// The key that made it, and that it dies with.
     pub api_key: Uid,
+    /// What it is derived from, if it is.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub salt: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -59,6 +62,35 @@ impl Db {
             limit,
         );
         self.docs(query).await
+    }
+
+    /// Those that have not expired and whose ids begin with `prefix`: one sandbox's, or any's.
+    pub async fn tokens_beginning(
+        &mut self,
+        sandbox: Option<&SandboxId>,
+        prefix: &str,
+        limit: u64,
+        now: Time,
+    ) -> Result<Vec<TokenRow>> {
+        let end = format!("{prefix}z");
+        self.docs(match sandbox {
+            None => sql!(
+                "SELECT doc FROM tokens WHERE id > $1 AND id < $2 AND expires > $3 LIMIT $4",
+                prefix,
+                end,
+                now,
+                limit
+            ),
+            Some(sandbox) => sql!(
+                "SELECT doc FROM tokens WHERE sandbox = $5 AND id > $1 AND id < $2 AND expires > $3 LIMIT $4",
+                prefix,
+                end,
+                now,
+                limit,
+                sandbox,
+            ),
+        })
+        .await
     }
 
     pub async fn tokens_made_by(&mut self, api_key: &Uid) -> Result<Vec<TokenRow>> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use hatchway_api::internal::{Change, Rules};
 use hatchway_api::operator::Report;
-use hatchway_api::peer::Peer;
+use hatchway_api::peer::{Peer, ReceiverRole};
 use hatchway_policy::{Name, Time};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,13 @@ impl Db {
 
     pub async fn receivers(&mut self, after: &str, limit: u64) -> Result<Vec<ReceiverRow>> {
         self.docs(sql!("SELECT doc FROM receivers WHERE name > $1 ORDER BY name LIMIT $2", after, limit)).await
+    }
+
+    /// The domain that the proxies serve, by the word of the oldest that is connected.
+    pub async fn ingress(&mut self) -> Result<Option<String>> {
+        let proxies = self.receivers("", u64::MAX).await?.into_iter();
+        let proxies = proxies.filter(|row| row.peer.role == ReceiverRole::Proxy && row.report.address.is_some());
+        Ok(proxies.min_by_key(|row| (!row.is_connected(), row.peer.id)).and_then(|row| row.report.address))
     }
 
     pub async fn rules(&mut self) -> Result<Rules> {

@@ -76,7 +76,8 @@ impl Tx<'_> {
     }
 
     pub async fn remove_belongings(&mut self, id: &SandboxId, uid: &Uid) -> Result<()> {
-        self.run(sql!("DELETE FROM tokens WHERE sandbox = $1", id)).await?;
+        // They stay as long as any that have expired, so that their holders can be told what became of it.
+        self.run(sql!("UPDATE tokens SET expires = $2 WHERE sandbox = $1 AND expires > $2", id, now())).await?;
         self.run(sql!("DELETE FROM activity WHERE uid = $1", uid)).await.map(drop)
     }
 

@@ -91,6 +91,8 @@ pub struct Ready {
     /// Where `demo` listens, if it does.
     pub demo_port: Option<u16>,
     pub demo_token: Secret,
+    /// For a browser, if it listens.
+    pub demo_link: Option<Secret>,
 }
 
 impl Up {
@@ -144,9 +146,14 @@ impl Up {
         let ttl = Some(DEMO_TOKEN_LIFE.min(policy.longest_token_life));
         let demo_token = operator.create_token(&id, &NewToken { ttl, ..NewToken::default() }).await?.token;
 
+        let mut demo_link = None;
+        if let Some(port) = demo_port {
+            let issued = operator.create_token(&id, &NewToken::for_link(port, ttl)).await?;
+            demo_link = Some(issued.link("http", &format!("{DOMAIN}:{}", http.port()), port));
+        }
         let (ca, api_key_file) = (directory.ca(), directory.operator_key());
         let running = Running { https, http, domain: DOMAIN.into(), ca, control, api_key_file, processes: Vec::new() };
-        Ok(Ready { running: processes.publish(running)?, network, demo_port, demo_token })
+        Ok(Ready { running: processes.publish(running)?, network, demo_port, demo_token, demo_link })
     }
 
     /// Leaves no process behind.

@@ -46,10 +46,24 @@ impl Guest {
         app.first().map(|program| find(program, &dir)).transpose()?;
 
         let socket = processes.directory.run(&format!("{}.guest", sandbox.id));
+        // For the command alone: the guest is given them by its gateway, and must not take them as its settings.
+        let variables = sandbox.env.iter().map(|(name, value)| format!("{name}={value}"));
+        let with_variables = ["env".into(), "--".into()]
+            .into_iter()
+            .chain(variables)
+            .filter(|_| !app.is_empty() && !sandbox.env.is_empty());
+        let with_variables: Vec<String> = with_variables.collect();
         let mut command = processes.command("guest");
-        command.arg("--socket").arg(&socket).arg("--").args(app).current_dir(dir);
+        command
+            .arg("--socket")
+            .arg(&socket)
+            .args(["--workdir", ".", "--"])
+            .args(with_variables)
+            .args(app)
+            .current_dir(dir);
         // Among them may be an API key.
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"HATCHWAY_")) {
+        let is_ours = |name: &[u8]| name.starts_with(b"HATCHWAY_") || name.starts_with(b"E2B_");
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_ours(name.as_encoded_bytes())) {
             command.env_remove(name);
         }
         if network == Network::Isolated {

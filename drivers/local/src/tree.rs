@@ -1,11 +1,15 @@
 //! All the processes of one sandbox: its guest, and what descends from it or shares its session.
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::net::TcpState;
 use procfs::process::{Process, all_processes};
+
+/// For one process to heed SIGSTOP.
+const STOP_LIMIT: Duration = Duration::from_millis(200);
 
 /// Parents come before their children.
 pub fn members(guest: i32) -> Vec<i32> {
@@ -34,7 +38,16 @@ pub fn freeze(guest: i32) -> Vec<i32> {
         if more.is_empty() {
             return frozen;
         }
-        signal(more.iter(), Signal::SIGSTOP);
+        for pid in &more {
+            signal([pid].into_iter(), Signal::SIGSTOP);
+            // A shell that is still running would see its job stop, and put it in the background.
+            let is_running =
+                || Process::new(*pid).and_then(|it| it.stat()).is_ok_and(|stat| matches!(stat.state, 'R' | 'S'));
+            let deadline = Instant::now() + STOP_LIMIT;
+            while *pid != guest && Some(pid) != more.last() && is_running() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
         frozen.extend(more);
     }
 }
@@ -53,7 +66,7 @@ pub async fn destroy(guest: i32) {
         if !doomed.iter().any(lives) {
             return;
         }
-        tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
 

@@ -31,7 +31,7 @@ words! {
 }
 
 impl Code {
-    pub fn status(self) -> StatusCode {
+    pub const fn status(self) -> StatusCode {
         match self {
             Self::BadRequest => StatusCode::BAD_REQUEST,
             Self::Unauthorized => StatusCode::UNAUTHORIZED,
@@ -81,6 +81,12 @@ impl Problem {
         let mut json = serde_json::to_vec(self).expect("plain data serialises");
         json.push(b'\n');
         self.response_as("application/problem+json", json.into())
+    }
+
+    /// In the form that the E2B SDKs read.
+    pub fn e2b_response(&self) -> Response<Bytes> {
+        let json = serde_json::json!({ "code": self.status, "message": self.detail, "request_id": self.request_id });
+        self.response_as("application/json", format!("{json}\n").into())
     }
 
     pub fn response_as(&self, content_type: &'static str, body: Bytes) -> Response<Bytes> {

@@ -6,7 +6,7 @@ use hatchway_policy::bundle::JwkSet;
 use hatchway_policy::process::Unverified;
 use hatchway_policy::record::RecordState;
 use hatchway_policy::route::Route;
-use hatchway_policy::{Name, OperatorPolicy, Purpose, Reason, SandboxId, Time, Uid};
+use hatchway_policy::{Access, Name, OperatorPolicy, Purpose, Reason, SandboxId, Time, Uid};
 use serde::{Deserialize, Serialize};
 
 use crate::event::EventKind;
@@ -24,10 +24,13 @@ pub mod path {
     pub const WELCOME: &str = "/internal/1/welcome";
     pub const FEED: &str = "/internal/1/feed";
     pub const GRANT: &str = "/internal/1/grant";
+    pub const SIGNER: &str = "/internal/1/signer";
     pub const ROUTE: &str = "/internal/1/route";
     pub const ACTIVITY: &str = "/internal/1/activity";
     pub const ACKNOWLEDGE: &str = "/internal/1/acknowledge";
     pub const INCIDENT: &str = "/internal/1/incident";
+    /// What a proxy puts before the path of a request to `api.<domain>`.
+    pub const E2B: &str = "/e2b";
     pub const BUNDLE: &str = "/.well-known/jwks.json";
 }
 
@@ -105,8 +108,8 @@ impl Rules {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GrantRequest {
-    /// The token itself never leaves the proxy.
-    pub token: Digest,
+    /// The token itself never leaves the proxy. With none, there is a capability only for a public port.
+    pub token: Option<Digest>,
     pub sandbox: SandboxId,
     pub purpose: Purpose,
 }
@@ -120,10 +123,30 @@ pub enum GrantAnswer {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Granted {
-    pub token_id: Uid,
-    pub token_expires: Time,
+    pub token: Option<GrantedToken>,
     pub route: Route,
     pub capability: Option<Secret>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GrantedToken {
+    pub id: Uid,
+    pub expires: Time,
+    pub is_for_one_port: bool,
+}
+
+/// Answered with its [`UrlSigner`], or `null`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SignedUrl {
+    pub sandbox: Option<SandboxId>,
+    pub access: Access,
+    pub query: crate::guest::files::Query,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UrlSigner {
+    pub token: Digest,
+    pub sandbox: SandboxId,
 }
 
 /// Answered with the route, or `null` if there has never been such a sandbox.

@@ -6,6 +6,7 @@
 pub mod error;
 pub mod event;
 pub mod execution;
+pub mod guest;
 pub mod headers;
 pub mod internal;
 pub mod operator;

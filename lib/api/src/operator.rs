@@ -108,7 +108,7 @@ pub struct Receiver {
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Report {
-    /// Where proxies reach a worker.
+    /// Where proxies reach a worker, or the domain and port that clients reach a proxy at.
     pub address: Option<String>,
     /// The bundle that it has saved and uses.
     pub bundle_serial: u64,
@@ -125,6 +125,12 @@ pub struct Quantiles {
     pub count: u64,
     pub p50_seconds: f64,
     pub p99_seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Ingress {
+    /// Sandboxes are at `https://<port>-<id>.<domain>`. It ends in a port, unless that is 443.
+    pub domain: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

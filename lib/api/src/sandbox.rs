@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use hatchway_policy::exposure::{AppHost, Origin};
+use hatchway_policy::record::Environment;
 use hatchway_policy::route::{State, Wake};
 use hatchway_policy::{Execution, Name, Profile, SandboxId, Time, Uid, words};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -20,6 +22,16 @@ pub struct Sandbox {
     pub execution: Option<Execution>,
     pub owner: Option<String>,
     pub ports: Profile,
+    /// The ports that need no credential.
+    pub public: Vec<u16>,
+    /// Whether every open port is public.
+    pub all_public: bool,
+    /// The sites that may frame it, and use a browser's cookie for it.
+    pub origins: Vec<Origin>,
+    pub host: AppHost,
+    /// For every process that its guest starts. 32 KiB at most.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub env: Environment,
     pub wake: Wake,
     #[serde(with = "humantime_serde")]
     #[schema(value_type = Option<String>, example = "5m")]
@@ -27,6 +39,8 @@ pub struct Sandbox {
     #[schema(value_type = Object)]
     pub spec: Spec,
     pub created: Time,
+    /// When it is deleted or paused, if it was given a timeout through the E2B routes.
+    pub expires: Option<Time>,
     pub activity: Activity,
 }
 
@@ -49,6 +63,16 @@ pub struct NewSandbox {
     /// A tenant's key implies its own. Otherwise `default`, if absent.
     pub tenant: Option<Name>,
     pub ports: Profile,
+    /// The ports that need no credential.
+    pub public: Vec<u16>,
+    /// Whether every open port is public.
+    pub all_public: bool,
+    /// The sites that may frame it, and use a browser's cookie for it.
+    pub origins: Vec<Origin>,
+    pub host: AppHost,
+    /// For every process that its guest starts. 32 KiB at most.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub env: Environment,
     pub wake: Wake,
     /// Ask the orchestrator to pause it after this long without a request or a byte.
     #[serde(with = "humantime_serde")]
@@ -65,6 +89,13 @@ pub struct SandboxUpdate {
     /// `null` opens every port.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ports: Option<Profile>,
+    /// The ports that need no credential.
+    pub public: Option<Vec<u16>>,
+    /// Whether every open port is public.
+    pub all_public: Option<bool>,
+    /// The sites that may frame it, and use a browser's cookie for it.
+    pub origins: Option<Vec<Origin>>,
+    pub host: Option<AppHost>,
     pub wake: Option<Wake>,
     /// `0s` turns pausing off.
     #[serde(with = "humantime_serde")]

@@ -24,7 +24,11 @@ pub struct Secret(String);
 impl Secret {
     /// The prefix, then 256 random bits.
     pub fn generate(prefix: &str) -> Self {
-        Self(format!("{prefix}{}", URL_SAFE_NO_PAD.encode(random::<32>())))
+        Self::from_bits(prefix, &random::<32>())
+    }
+
+    pub fn from_bits(prefix: &str, bits: &[u8]) -> Self {
+        Self(format!("{prefix}{}", URL_SAFE_NO_PAD.encode(bits)))
     }
 
     /// Whether `text` could have come from [`Secret::generate`].

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::Secret;
+use crate::headers::LINK_PARAMETER;
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -22,6 +23,14 @@ pub struct NewToken {
     #[serde(with = "humantime_serde")]
     #[schema(value_type = Option<String>, example = "1h")]
     pub ttl: Option<Duration>,
+}
+
+impl NewToken {
+    /// One that may go in a link.
+    pub fn for_link(port: u16, ttl: Option<Duration>) -> Self {
+        let protocols = Some(vec![Protocol::Http, Protocol::Websocket, Protocol::H2c]);
+        Self { ports: Some(vec![port]), protocols, access: None, ttl }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -40,6 +49,14 @@ pub struct IssuedToken {
     pub about: Token,
     /// Shown this once.
     pub token: Secret,
+}
+
+impl IssuedToken {
+    pub fn link(&self, scheme: &str, domain: &str, port: u16) -> Secret {
+        format!("{scheme}://{port}-{}.{domain}/?{LINK_PARAMETER}={}", self.about.sandbox, self.token.expose())
+            .as_str()
+            .into()
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

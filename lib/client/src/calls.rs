@@ -139,6 +139,10 @@ impl Client {
         self.bare(Method::DELETE, &format!("/v1/receivers/{name}")).await
     }
 
+    pub async fn ingress(&self) -> Answer<Ingress> {
+        self.bare(Method::GET, "/v1/ingress").await
+    }
+
     pub async fn policy(&self) -> Answer<OperatorPolicy> {
         self.bare(Method::GET, "/v1/policy").await
     }

@@ -33,6 +33,13 @@ pub enum Error {
     Unreadable { url: String, cause: String },
     #[error("{0}")]
     Setting(String),
+    /// A proxy or a guest refused a request.
+    #[error("{message}")]
+    Sandbox { status: u16, message: String },
+    #[error(transparent)]
+    Guest(#[from] hatchway_api::guest::rpc::Fault),
+    #[error(transparent)]
+    File(#[from] std::io::Error),
 }
 
 impl Error {
@@ -142,13 +149,16 @@ impl Transport {
     }
 
     pub(crate) fn unreachable(&self, error: &dyn std::error::Error) -> Error {
-        let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-        Error::Unreachable { url: self.url.to_string(), cause: root.to_string() }
+        Error::Unreachable { url: self.url.to_string(), cause: root_cause(error) }
     }
 
     fn unreadable(&self, cause: impl ToString) -> Error {
         Error::Unreadable { url: self.url.to_string(), cause: cause.to_string() }
     }
+}
+
+pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 
 /// The one source of cryptography for TLS.
@@ -174,6 +184,13 @@ pub fn trusting(ca_pem: Option<&str>) -> Result<ClientConfig, Error> {
         None => builder.with_native_roots().map_err(|error| Error::Setting(error.to_string()))?,
     };
     Ok(builder.with_no_client_auth())
+}
+
+/// Trusts the system's certificates, and those in `ca_pem` too.
+pub fn also_trusting(ca_pem: Option<&str>) -> Result<ClientConfig, Error> {
+    let mut roots = ca_pem.map_or(Ok(RootCertStore::empty()), roots)?;
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Ok(tls_client().with_root_certificates(roots).with_no_client_auth())
 }
 
 pub fn roots(pem: &str) -> Result<RootCertStore, Error> {

@@ -66,7 +66,7 @@ pub struct Node {
 
 impl Node {
     /// Joins if it must. With a certificate and a bundle on disk it starts whether or not control is up.
-    /// `address` is where a worker is reached.
+    /// `address` is where it is reached.
     pub async fn start(settings: &ReceiverSettings, role: ReceiverRole, address: Option<String>) -> Result<Arc<Self>> {
         let claim = files::claim_dir(&settings.dir)?;
         let identity_path = settings.dir.join("identity.json");
@@ -118,6 +118,11 @@ impl Node {
 
     pub fn client_config(&self) -> ClientConfig {
         identity::client_config(self.roots.clone(), self.certificate.clone())
+    }
+
+    /// To control, showing no certificate.
+    pub fn as_stranger(&self, settings: &ReceiverSettings) -> Result<Transport> {
+        to_control(settings, tls_client().with_root_certificates(self.roots.clone()).with_no_client_auth())
     }
 
     pub fn server_config(&self) -> Result<ServerConfig> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hatchway_policy::record::Environment;
 use hatchway_policy::{Execution, Sandbox};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,7 @@ pub struct HostHello {
     pub execution: Execution,
     /// How long parked sockets wait to be claimed.
     pub hold: Duration,
+    pub environment: Environment,
 }
 
 /// The guest has taken the new link in place of any other.

@@ -8,6 +8,7 @@ pub mod connection;
 pub mod hello;
 mod inbox;
 pub mod open;
+pub mod pipe;
 pub mod read_ahead;
 pub mod relay;
 pub mod signal;

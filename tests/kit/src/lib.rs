@@ -7,6 +7,7 @@ pub mod load;
 pub mod manual;
 pub mod pattern;
 pub mod process;
+pub mod ssh;
 mod up;
 pub mod vm;
 pub mod vsock;

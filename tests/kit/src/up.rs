@@ -9,7 +9,8 @@ use hatchway_api::operator::NewJoinToken;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_api::sandbox::{Action, NewSandbox, Sandbox};
 use hatchway_api::token::{IssuedToken, NewToken};
-use hatchway_client::Client;
+use hatchway_client::transport::trusting;
+use hatchway_client::{Client, Proxies};
 use hatchway_local::{ProcessInfo, Running};
 use hatchway_node::files;
 use hatchway_node::listen::Listening;
@@ -116,6 +117,17 @@ impl Up {
 
     pub async fn json(&self, arguments: &[&str]) -> serde_json::Value {
         serde_json::from_str(&self.say(&[arguments, &["--json"]].concat()).await).unwrap()
+    }
+
+    /// What `hatchway env` prints.
+    pub async fn variables(&self) -> BTreeMap<String, String> {
+        serde_json::from_value(self.json(&["env"]).await).unwrap()
+    }
+
+    pub fn proxies(&self) -> Proxies {
+        let Running { https, domain, ca, .. } = &self.running;
+        let tls = trusting(Some(&files::read_text(ca).unwrap())).unwrap();
+        Proxies { domain: format!("{domain}:{}", https.port()), address: Some(*https), tls }
     }
 
     pub fn processes(&self) -> Vec<ProcessInfo> {
@@ -251,6 +263,11 @@ impl App {
 
     pub async fn show(&self) -> Sandbox {
         self.operator.sandbox(&self.id).await.unwrap()
+    }
+
+    /// For control operations.
+    pub fn sandbox(&self, up: &Up) -> hatchway_client::Sandbox {
+        hatchway_client::Sandbox::new(up.proxies(), self.id.clone(), &self.token.token).unwrap()
     }
 
     pub fn purpose(&self, protocol: Protocol) -> Purpose {

@@ -68,7 +68,8 @@ pub struct Vm {
 impl Vm {
     /// The sandbox `id`, whose app will be the witness in the VM.
     pub async fn sandbox(up: &Up, id: &str) -> App {
-        let new = NewSandbox { id: Some(id.parse().unwrap()), ..NewSandbox::default() };
+        let env = [("GIVEN".into(), "given".into())].into();
+        let new = NewSandbox { id: Some(id.parse().unwrap()), env, ..NewSandbox::default() };
         up.orchestrator.create_sandbox(&new).await.unwrap();
         up.reach(id, [8000, 8001], PathBuf::new()).await
     }

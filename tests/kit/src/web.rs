@@ -183,7 +183,7 @@ pub async fn echo(socket: &mut WebSocket, message: impl Into<Bytes>) -> Result<(
 }
 
 /// The code that it is closed with, or `None` if it ends without one.
-pub async fn close_code(socket: &mut WebSocket) -> Option<u16> {
+pub async fn close_code(socket: &mut WebSocketStream<impl Io>) -> Option<u16> {
     match soon("the WebSocket to close", socket.next()).await {
         Some(Ok(Message::Close(frame))) => frame.map(|frame| frame.code.into()),
         Some(Ok(message)) => panic!("{message:?} came"),
