@@ -5,6 +5,7 @@ VENV := target/venv
 JS := target/js
 PYTHON_FILES := docs/examples tests/outside
 GUEST := target/guest/hatchway-guest
+FIELD_TESTS := $(sort $(shell grep -oE '\w+::\w+' tests/field-failures.md))
 BENCH := cargo build --release --locked && target/release/hatchway-bench
 
 # Installs whichever packages are missing.
@@ -30,6 +31,13 @@ test-e2b: $(VENV)/installed $(JS)/copied
 	$(call apt,chromium tmux vim)
 	cargo build --locked --examples
 	cargo test --locked --test outside e2b::
+
+test-apps: $(VENV)/installed $(JS)/copied target/sshd/usr
+	$(call apt,chromium openssh-client postgresql)
+	cargo build --locked --examples
+	test $$(cargo test --locked --test e2e -- --list --exact $(FIELD_TESTS) | grep -c ': test$$') = $(words $(FIELD_TESTS))
+	cargo test --locked --test e2e -- --exact $(FIELD_TESTS)
+	cargo test --locked --test outside apps::
 
 # The agent for VM images, at $(GUEST).
 guest:
@@ -69,6 +77,7 @@ soak:
 # Unpacked and not installed, since installing it would start a server.
 target/sshd/usr:
 	$(call apt,libwrap0)
+	apt-cache show openssh-server >/dev/null 2>&1 || $(SUDO) apt-get update -qq
 	mkdir -p target/sshd && cd target/sshd && apt-get -qq download openssh-server && dpkg-deb --extract *.deb .
 
 target/vm/kernel: tests/vm/install.sh

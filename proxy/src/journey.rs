@@ -184,7 +184,7 @@ impl Journey {
             ),
             Verdict::OverLimit => refuse(Code::OverLimit, "max_tunnels", "the sandbox has too many connections open"),
             Verdict::Admitted(GuestAnswer::PortClosed) => {
-                refuse(Code::PortClosed, "port_closed", "nothing listens on this port in the sandbox")
+                refuse(Code::PortClosed, "port_closed", "nothing listens on this port in the sandbox yet")
             }
             Verdict::Admitted(GuestAnswer::NoSuchPark) => {
                 refuse(Code::OutcomeUnknown, NO_MATCH, "the sandbox was restarted")

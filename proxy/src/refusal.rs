@@ -130,17 +130,18 @@ fn grpc(problem: Problem) -> Response<Bytes> {
 
 /// Every part of it is the proxy's own text.
 fn page(Problem { code, status, detail, request_id }: &Problem) -> String {
-    let (title, reload) = match code {
-        Code::PortClosed => ("Waiting for the app", "<meta http-equiv=refresh content=2>"),
-        Code::Unavailable | Code::OverLimit => ("Not available right now", ""),
-        Code::Unauthorized | Code::Forbidden => ("This sandbox is private", ""),
-        _ => ("The request did not go through", ""),
+    let (title, colour, waiting) = match code {
+        Code::PortClosed => ("Waiting for the app", "#3b82f6", include_str!("waiting.html")),
+        Code::Unavailable | Code::OverLimit => ("Not available right now", "#f59e0b", ""),
+        Code::Unauthorized | Code::Forbidden => ("This sandbox is private", "#8b8b94", ""),
+        _ => ("The request did not go through", "#ef4444", ""),
     };
     let detail = detail.replace('<', "&lt;");
     format!(
         include_str!("refusal.html"),
         title = title,
-        reload = reload,
+        colour = colour,
+        waiting = waiting,
         detail = detail,
         status = status,
         code = code,

@@ -2,6 +2,7 @@
 
 mod admission;
 mod backup;
+mod browsers;
 mod bypass;
 mod command_line;
 mod control_api;
@@ -11,6 +12,7 @@ mod leases;
 mod live;
 mod moves;
 mod operations;
+mod protocols;
 mod requests;
 mod secrets;
 mod stale;

@@ -1,6 +1,7 @@
 //! The suites that need other programs. `make test-outside`, `test-e2b` and `test-apps` each install those of
 //! one part of this, and run it.
 
+mod apps;
 mod clients;
 mod e2b;
 mod orchestrator;

@@ -149,7 +149,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Splice<T> {
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         SCRATCH.with_borrow_mut(|scratch| {
             scratch.clear();
-            scratch.reserve_exact(CHUNK);
+            // With its frame's header it then fits one VSOCK packet.
+            scratch.reserve_exact(CHUNK - 9);
             let length = ready!(poll_read_buf(Pin::new(&mut self.socket), cx, scratch))?;
             Poll::Ready(Ok(if length >= BULK {
                 std::mem::take(scratch).into()

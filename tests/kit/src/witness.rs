@@ -28,9 +28,9 @@ use futures_util::{SinkExt, StreamExt, stream};
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use procfs::process::{FDTarget, Process, all_processes};
 use serde::{Deserialize, Serialize};
@@ -133,6 +133,12 @@ impl Witness {
     }
 
     async fn connection(self: Arc<Self>, tcp: TcpStream, from: u16) -> Result<()> {
+        let mut first = [0; 3];
+        tcp.peek(&mut first).await?;
+        if first == *b"PRI" {
+            let service = service_fn(move |request| self.clone().respond(request, from));
+            return Ok(http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(tcp), service).await?);
+        }
         // Set by a request that is answered with bare bytes, or that upgrades.
         let (takeover, mut taken) = watch::channel(None::<(String, String)>);
         let witness = self.clone();
@@ -249,7 +255,7 @@ impl Witness {
                 response = response.header("trailer", "x-sum, x-fields, hatchway-error");
                 streamed(stream::iter([Bytes::from("body")])).with_trailers(async { Some(Ok(trailers)) }).boxed_unsync()
             }
-            _ => return Ok(response.status(StatusCode::NOT_FOUND).body(full(""))?),
+            _ => return Ok(response.status(StatusCode::NOT_FOUND).body(full("no such path"))?),
         };
         Ok(response.body(body)?)
     }
