@@ -6,17 +6,24 @@ JS := target/js
 PYTHON_FILES := docs/examples tests/outside
 GUEST := target/guest/hatchway-guest
 FIELD_TESTS := $(sort $(shell grep -oE '\w+::\w+' tests/field-failures.md))
+PROFILE = release
+E2E_TESTS := cargo test --locked --test e2e --no-run 2>&1 | grep -o 'target/debug/deps/e2e-[0-9a-f]*'
+# A repository of the files as they are now, committed or not.
+SNAPSHOT := git --git-dir=target/source.git --work-tree=. -c user.name=make -c user.email=make@localhost
 BENCH := cargo build --release --locked && target/release/hatchway-bench
 
 # Installs whichever packages are missing.
 apt = dpkg -s $(1) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq \
 	&& $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(1); }
 
-.PHONY: lint guest vm test-outside test-e2b test-apps test-vm bench-vm bench-operations bench bench-moves bench-capacity soak
+# Has cargo run a suite as root, with these variables.
+as_root = --config 'target."cfg(unix)".runner = "$(SUDO) env $(1)"'
+
+.PHONY: lint guest vm test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity soak
 
 lint: $(VENV)/installed $(JS)/copied
 	cargo fmt --all --check
-	cargo clippy --locked --all-targets --test outside --test vm -- -D warnings
+	cargo clippy --locked --all-targets --test outside --test vm --test fleet -- -D warnings
 	$(VENV)/bin/ruff check $(PYTHON_FILES)
 	$(VENV)/bin/ruff format --check $(PYTHON_FILES)
 	$(VENV)/bin/mypy --strict --cache-dir target/mypy $(PYTHON_FILES)
@@ -49,7 +56,23 @@ vm: guest target/vm/kernel
 
 test-vm: vm $(VENV)/installed
 	test $$(stat -c %s $(GUEST)) -lt $$((6 << 20)) && ! readelf --dynamic $(GUEST) | grep NEEDED
-	cargo test --locked --test vm --config 'target."cfg(unix)".runner = "$(SUDO) env"'
+	cargo test --locked --test vm $(call as_root)
+
+# It packs and installs the debug build, which takes minutes less. With PROFILE=release it tests what `make dist` makes.
+test-fleet: PROFILE = dev
+test-fleet: dist target/kube/bin/helm
+	$(call apt,curl haproxy iproute2 openssl postgresql systemd)
+	git init --quiet --bare target/source.git && $(SNAPSHOT) add --all && $(SNAPSHOT) commit --quiet --allow-empty --message=snapshot
+	cargo install --locked --force --git file://$(CURDIR)/target/source.git hatchway --profile $(PROFILE) \
+		--root target/installed --target-dir target/installing
+	cargo build --locked --examples
+	cargo test --locked --test fleet $(call as_root,E2E_TESTS='"$$($(E2E_TESTS))"')
+
+# A tarball and a .deb, in target/dist.
+dist: guest
+	cargo build --locked --profile $(PROFILE)
+	rm -rf target/dist
+	deploy/package.sh target/$(PROFILE:dev=debug)/hatchway $(GUEST) target/dist
 
 bench-vm: guest target/vm/kernel
 	cargo build --release --locked --bins --example witness
@@ -79,6 +102,9 @@ target/sshd/usr:
 	$(call apt,libwrap0)
 	apt-cache show openssh-server >/dev/null 2>&1 || $(SUDO) apt-get update -qq
 	mkdir -p target/sshd && cd target/sshd && apt-get -qq download openssh-server && dpkg-deb --extract *.deb .
+
+target/kube/bin/helm:
+	micromamba create -y -q -p $(CURDIR)/target/kube -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm etcd
 
 target/vm/kernel: tests/vm/install.sh
 	$< target/vm

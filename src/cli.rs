@@ -6,7 +6,7 @@ use crate::commands::{ClientCommand, backup, exec, shell, up};
 use crate::print::Output;
 
 /// Those that take their settings from variables and a file too.
-pub const PARTS: &[&str] = &["control", "proxy", "netgtw", "bridge", "guest"];
+pub const PARTS: &[&str] = &["control", "proxy", "netgtw", "bridge", "guest", "kube"];
 
 /// A data plane that binds every request to one signed execution of a sandbox
 #[derive(Parser)]
@@ -58,6 +58,12 @@ pub enum Command {
     /// Run the agent inside a sandbox
     #[command(after_help = "Example:\n  hatchway guest --socket v.sock -- python3 -m http.server 8000")]
     Guest(hatchway_guest::Settings),
+    /// Run the Kubernetes controller, which makes pods into executions
+    #[command(
+        after_help = "Example:\n  hatchway kube --control https://control:7400 --control-ca-file ca.pem \\\n    \
+        --api-key-file orchestrator.key --namespace sandboxes=acme"
+    )]
+    Kube(hatchway_kube::Settings),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(hatchway completions bash)")]
     Completions { shell: clap_complete::Shell },

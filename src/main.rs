@@ -48,7 +48,10 @@ fn run() -> Result<i32> {
     let args: Vec<_> = std::env::args_os().collect();
     let Cli { command } =
         Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?;
-    if matches!(command, Command::Control(_) | Command::Proxy(_) | Command::Netgtw(_) | Command::Bridge(_)) {
+    if matches!(
+        command,
+        Command::Control(_) | Command::Proxy(_) | Command::Netgtw(_) | Command::Bridge(_) | Command::Kube(_)
+    ) {
         telemetry::start_logging();
         listen::raise_descriptor_limit();
     }
@@ -64,6 +67,7 @@ fn run() -> Result<i32> {
         Command::Netgtw(settings) => on_one_thread(hatchway_netgtw::run(settings)),
         Command::Bridge(settings) => on_one_thread(hatchway_netgtw::bridge::run(settings)),
         Command::Guest(settings) => on_one_thread(hatchway_guest::run(settings)),
+        Command::Kube(settings) => on_one_thread(hatchway_kube::run(settings)),
         Command::Page { port } => on_one_thread(hatchway_local::page::serve(port)),
         Command::Up(up) => on_one_thread(up.run()),
         Command::Restore(restore) => on_one_thread(restore.run()),

@@ -9,7 +9,7 @@ use hatchway_api::peer::{Peer, ReceiverRole};
 use hatchway_api::{Code, now};
 use hatchway_policy::record::{DrainTimes, RecordState};
 use hatchway_policy::route::{Placement, State};
-use hatchway_policy::{Execution, Name, SandboxId};
+use hatchway_policy::{Execution, Name, SandboxId, Substrate};
 
 use crate::Control;
 use crate::auth::Caller;
@@ -70,6 +70,17 @@ impl Control {
             attempt: 1,
         };
         let (address, receiver) = locate(db, &execution.worker).await?;
+        if let Some(pod) = db.receiver(&execution.worker).await?.and_then(|worker| worker.pod) {
+            if execution.substrate != (Substrate::Kubernetes { pod_uid: pod.uid.clone() }) {
+                return Err(bad_request(format!(
+                    "worker: {} is in another pod than the substrate names",
+                    execution.worker
+                )));
+            }
+            if self.pods.tenant_of(&pod) != Some(&row.identity.tenant) {
+                return Err(bad_request(format!("worker: {} is in another tenant's namespace", execution.worker)));
+            }
+        }
         Ok(Launch {
             placement: Placement { execution, address, receiver },
             endpoint: registration.endpoint.clone(),

@@ -30,7 +30,17 @@ pub fn not_found(what: impl std::fmt::Display) -> Failure {
 impl From<anyhow::Error> for Failure {
     /// The cause goes to the log, where the request id finds it, and not to the caller.
     fn from(error: anyhow::Error) -> Self {
-        let problem = Problem::new(Code::Internal, "control could not do this; its log has the cause");
+        // PostgreSQL's classes 08 and 57 are a lost connection, and a server that is stopping or starting.
+        let is_outage = error.downcast_ref().is_some_and(|error| match error {
+            sqlx::Error::Database(error) => {
+                error.code().is_some_and(|code| code.len() == 5 && matches!(&code[..2], "08" | "57"))
+            }
+            error => matches!(error, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut),
+        });
+        let problem = match is_outage {
+            true => Problem::new(Code::Unavailable, "control cannot reach its database"),
+            false => Problem::new(Code::Internal, "control could not do this; its log has the cause"),
+        };
         hatchway_node::limited!(error, request_id = problem.request_id, error = format!("{error:#}"), "a call failed");
         Self(problem)
     }

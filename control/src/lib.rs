@@ -14,6 +14,7 @@ mod grants;
 mod keyring;
 mod lifecycle;
 mod orchestrator;
+mod pods;
 mod receivers;
 mod rotation;
 mod routes;
@@ -48,6 +49,11 @@ pub struct Settings {
     /// The file with the secret before this one. The store is encrypted again under the new secret
     #[arg(long, value_name = "FILE")]
     pub old_secret_file: Option<PathBuf>,
+    /// A file with the first operator's API key, read when the store is made [default: one is made up]
+    #[arg(long, value_name = "FILE")]
+    pub operator_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    pods: pods::Settings,
     /// A host name or address that clients reach control at, for its certificate. localhost is always one
     #[arg(long = "host-name", value_name = "NAME", value_delimiter = ',')]
     pub host_names: Vec<String>,
@@ -81,6 +87,7 @@ struct Control {
     settings: Settings,
     store: store::Store,
     authority: ca::Authority,
+    pods: pods::Pods,
     keys: ArcSwap<keyring::Published>,
     /// Nobody could report to it before then.
     started: Time,
@@ -98,16 +105,25 @@ pub async fn run(settings: Settings) -> Result<()> {
     let readiness = telemetry::serve(listening.bind(settings.metrics, "metrics")?)?;
 
     let (store, authority, keys) = setup::open(&settings).await?;
-    let keys = ArcSwap::from_pointee(keys);
-    let control =
-        Arc::new(Control { settings, store, authority, keys, started: hatchway_api::now(), sweep: Notify::new() });
+    let (keys, pods) = (ArcSwap::from_pointee(keys), pods::Pods::new(settings.pods.clone()).await?);
+    let control = Arc::new(Control {
+        settings,
+        store,
+        authority,
+        pods,
+        keys,
+        started: hatchway_api::now(),
+        sweep: Notify::new(),
+    });
     let serving = server::serve(control.clone(), listener)?;
     orchestrator::register_metrics();
     readiness.set(true);
     listening.announce();
     tokio::select! {
         () = serving => {}
-        () = sweeper::run(control) => {}
+        () = sweeper::run(control.clone()) => {}
+        () = control.store.hear_replicas() => {}
+        () = control.follow_keys() => {}
         () = stop => {}
     }
     Ok(())

@@ -7,7 +7,8 @@ use hatchway_api::event::EventKind;
 use hatchway_api::internal::{Certified, JoinRequest};
 use hatchway_api::operator::{Receiver, Report};
 use hatchway_api::peer::{Peer, ReceiverRole};
-use hatchway_api::{Code, now};
+use hatchway_api::secret::JOIN_PREFIX;
+use hatchway_api::{Code, Secret, now};
 use hatchway_policy::route::State;
 use hatchway_policy::{Name, Time};
 
@@ -33,25 +34,21 @@ impl ReceiverRow {
 
     pub fn view(self) -> Receiver {
         let connected = self.is_connected();
-        let Self { peer: Peer { name, role, .. }, certificate_expires, last_seen, report, .. } = self;
-        Receiver { name, role, connected, last_seen, certificate_expires, report }
+        let Self { peer: Peer { name, role, .. }, certificate_expires, last_seen, report, pod, .. } = self;
+        Receiver { name, role, connected, last_seen, certificate_expires, report, pod }
     }
 }
 
 impl Control {
     pub async fn join(&self, request: JoinRequest) -> Outcome<Certified> {
         let JoinRequest { token, role, name, request } = request;
+        let is_pods = !token.expose().starts_with(JOIN_PREFIX);
+        let pod = if is_pods { Some(self.pods.vouch(&token, role, &name).await?) } else { None };
         let mut tx = self.store.write().await?;
-        let token = match tx.join_token(token.digest()).await? {
-            Some(token) if token.expires > now() && tx.api_key_by_id(&token.api_key).await?.is_some() => token,
-            _ => return Err(fail(Code::Unauthorized, "the join token is unknown or has expired; make another")),
-        };
-        if token.role != role || token.name.as_ref().is_some_and(|only| *only != name) {
-            return Err(fail(Code::Forbidden, format!("the join token is not for a {role} named {name}")));
-        }
+        let is_for_this_name = is_pods || check_join_token(&mut tx, &token, role, &name).await?;
         if let Some(before) = tx.receiver(&name).await? {
             // Otherwise any holder of a fleet's token could take over a worker, and its sandboxes' traffic.
-            if token.name.is_none() || before.peer.role != role {
+            if !is_for_this_name || before.peer.role != role {
                 return Err(conflict(format!("the name {name} is taken; revoke it, or use a join token made for it")));
             }
             bar(&mut tx, &before).await?;
@@ -60,7 +57,7 @@ impl Control {
         let certified = self.certify(&peer, &request)?;
         tx.note(peer.name.as_str(), Happening::new(EventKind::ReceiverJoined).about(role)).await?;
         let (certificate_expires, report) = (certified.expires, Report::default());
-        tx.put_receiver(&ReceiverRow { peer, certificate_expires, last_seen: now(), report, lost: false }).await?;
+        tx.put_receiver(&ReceiverRow { peer, certificate_expires, last_seen: now(), report, lost: false, pod }).await?;
         tx.commit().await?;
         Ok(certified)
     }
@@ -133,4 +130,16 @@ async fn bar(tx: &mut Tx<'_>, row: &ReceiverRow) -> Result<()> {
         rules.revoked_receivers.push((row.peer.id, row.certificate_expires));
     })
     .await
+}
+
+/// True if it was made for this name alone.
+async fn check_join_token(tx: &mut Tx<'_>, token: &Secret, role: ReceiverRole, name: &Name) -> Outcome<bool> {
+    let token = match tx.join_token(token.digest()).await? {
+        Some(token) if token.expires > now() && tx.api_key_by_id(&token.api_key).await?.is_some() => token,
+        _ => return Err(fail(Code::Unauthorized, "the join token is unknown or has expired; make another")),
+    };
+    if token.role != role || token.name.as_ref().is_some_and(|only| only != name) {
+        return Err(fail(Code::Forbidden, format!("the join token is not for a {role} named {name}")));
+    }
+    Ok(token.name.is_some())
 }

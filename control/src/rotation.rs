@@ -1,6 +1,7 @@
 //! Rotates and revokes signing keys. Each step is one write, so a restart of control goes on from the last.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hatchway_api::event::EventKind;
@@ -15,7 +16,7 @@ use prometheus::{IntCounterVec, IntGauge, register_int_counter_vec, register_int
 use crate::Control;
 use crate::failure::{Outcome, fail, not_found};
 use crate::keyring::{self, Keyring, MOST_RETIRING, Published};
-use crate::store::{Db, Happening, Tx};
+use crate::store::{Audience, Db, Happening, Tx};
 
 metrics! {
     KEY_CHANGES: IntCounterVec = register_int_counter_vec!(
@@ -72,12 +73,17 @@ impl Control {
 
     /// Does nothing if one is under way.
     pub async fn begin_rotation(&self, actor: &str) -> Outcome<()> {
+        self.begin_rotation_from(actor, None).await
+    }
+
+    /// With `serial`, only if the keys are still as they were seen: another replica may have rotated them since.
+    async fn begin_rotation_from(&self, actor: &str, serial: Option<u64>) -> Outcome<()> {
         let mut tx = self.store.write().await?;
         let mut ring = load(&mut tx).await?;
         if ring.in_state(KeyState::Retiring).count() >= MOST_RETIRING {
             return Err(fail(Code::OverLimit, format!("{MOST_RETIRING} keys are still retiring; wait two minutes")));
         }
-        if ring.rotation_deadline.is_none() {
+        if ring.rotation_deadline.is_none() && serial.is_none_or(|seen| seen == ring.serial) {
             ring.rotation_deadline = Some(now() + self.settings.rotation_patience);
             tx.seal(keyring::SEALED, &ring).await?;
             tx.note(actor, Happening::new(EventKind::RotationBegan)).await?;
@@ -97,7 +103,7 @@ impl Control {
 
         let retiring = ring.in_state(KeyState::Retiring).count();
         if ring.rotation_deadline.is_none() && now() >= since + self.settings.rotate_every && retiring < MOST_RETIRING {
-            self.begin_rotation("control").await?;
+            self.begin_rotation_from("control", Some(ring.serial)).await?;
         } else if ring.rotation_deadline.is_none() && ring.drop_retired(now()).is_empty() {
             return Ok(());
         }
@@ -143,10 +149,33 @@ impl Control {
     }
 
     async fn commit_keys(&self, mut tx: Tx<'_>, ring: &Keyring) -> Result<()> {
-        let published = Arc::new(publish(&mut tx, ring).await?);
+        let published = publish(&mut tx, ring).await?;
         tx.commit().await?;
-        self.keys.rcu(|held| Arc::clone(if held.bundle.serial() < ring.serial { &published } else { held }));
-        metrics::BUNDLE_SERIAL.set(self.keys.load().bundle.serial() as i64);
+        self.sign_with(published);
         Ok(())
+    }
+
+    /// Never returns. Takes up the keys that other replicas write.
+    pub async fn follow_keys(&self) {
+        let newer = |mut db: Db| async move {
+            Ok(Some(load(&mut db).await?).filter(|ring| ring.serial > self.keys.load().bundle.serial()))
+        };
+        loop {
+            let ring = self
+                .store
+                .wait_for([&Audience::All.topic(); 2].map(String::as_str), Duration::from_secs(5), newer)
+                .await;
+            match ring.and_then(|ring| ring.map(|ring| ring.published()).transpose()) {
+                Ok(published) => published.into_iter().for_each(|published| self.sign_with(published)),
+                Err(_) => tokio::time::sleep(Duration::from_millis(200)).await,
+            }
+        }
+    }
+
+    fn sign_with(&self, published: Published) {
+        let published = Arc::new(published);
+        self.keys
+            .rcu(|held| Arc::clone(if held.bundle.serial() < published.bundle.serial() { &published } else { held }));
+        metrics::BUNDLE_SERIAL.set(self.keys.load().bundle.serial() as i64);
     }
 }

@@ -14,7 +14,7 @@ use hatchway_policy::route::State;
 
 use crate::ca::{self, Authority, StoredAuthority};
 use crate::keyring::{Keyring, Published};
-use crate::store::{Happening, Store, Tx};
+use crate::store::{Database, Happening, Store, Tx};
 use crate::vault::Vault;
 use crate::{Settings, orchestrator, rotation};
 
@@ -29,6 +29,9 @@ pub struct Storage {
     /// Where control keeps its database, and writes ca.pem and the first operator.key
     #[arg(long = "state-dir", value_name = "DIR")]
     pub dir: PathBuf,
+    /// A PostgreSQL database, which replicas can share, in place of SQLite in the directory
+    #[arg(long, value_name = "URL", value_parser = |text: &str| anyhow::Ok(Secret::from(text)))]
+    pub database: Option<Secret>,
     /// The file with the secret that private keys are encrypted under [default: `secret` in the directory]
     #[arg(long, value_name = "FILE")]
     pub secret_file: Option<PathBuf>,
@@ -39,9 +42,11 @@ impl Storage {
         self.secret_file.clone().unwrap_or_else(|| self.dir.join("secret"))
     }
 
-    async fn open(&self, database: &Path) -> Result<Store> {
-        let store = Store::open(database, vault(&self.secret_path())?).await;
-        store.with_context(|| format!("cannot open {}", database.display()))
+    async fn open(&self) -> Result<Store> {
+        let database =
+            self.database.clone().map_or_else(|| Database::Sqlite(self.dir.join(DATABASE)), Database::Postgres);
+        let store = Store::open(database.clone(), vault(&self.secret_path())?).await;
+        store.with_context(|| format!("cannot open {database}"))
     }
 }
 
@@ -55,7 +60,7 @@ pub(crate) async fn open(settings: &Settings) -> Result<(Store, Authority, Publi
     if storage.secret_file.is_none() && !storage.secret_path().exists() && !database.exists() {
         files::write_secret(&storage.secret_path(), &Secret::generate(STORE_PREFIX))?;
     }
-    let store = storage.open(&database).await?;
+    let store = storage.open().await?;
     let mut tx = store.write().await?;
     if let Some(old) = &settings.old_secret_file
         && tx.reseal(&vault(old)?).await?
@@ -71,8 +76,16 @@ pub(crate) async fn open(settings: &Settings) -> Result<(Store, Authority, Publi
             rotation::publish(&mut tx, &Keyring::generate(now())).await?;
             tx.change_rules(|_| ()).await?;
             // Before the commit, so that no store exists whose only key was lost in a crash.
-            let operator = issue_api_key(&mut tx, "control", Role::Operator, None).await?;
-            files::write_secret(&storage.dir.join(OPERATOR_KEY_FILE), &operator.key)?;
+            let key = match &settings.operator_key_file {
+                Some(file) => files::read_secret(file)?,
+                None => Secret::generate(API_KEY_PREFIX),
+            };
+            ensure!(
+                key.expose().len() >= 32,
+                "the operator's key is under 32 characters; make one with `openssl rand -hex 32`"
+            );
+            files::write_secret(&storage.dir.join(OPERATOR_KEY_FILE), &key)?;
+            add_api_key(&mut tx, "control", Role::Operator, None, key).await?;
             stored
         }
     };
@@ -92,8 +105,17 @@ pub(crate) async fn issue_api_key(
     role: Role,
     tenant: Option<Name>,
 ) -> Result<IssuedApiKey> {
-    let (about, key) =
-        (ApiKey { id: fresh_uid("key-"), role, tenant, created: now() }, Secret::generate(API_KEY_PREFIX));
+    add_api_key(tx, actor, role, tenant, Secret::generate(API_KEY_PREFIX)).await
+}
+
+async fn add_api_key(
+    tx: &mut Tx<'_>,
+    actor: &str,
+    role: Role,
+    tenant: Option<Name>,
+    key: Secret,
+) -> Result<IssuedApiKey> {
+    let about = ApiKey { id: fresh_uid("key-"), role, tenant, created: now() };
     tx.add_api_key(&about, key.digest()).await?;
     tx.note(actor, Happening::new(EventKind::ApiKeyCreated).about(&about.id)).await?;
     Ok(IssuedApiKey { about, key })
@@ -109,20 +131,26 @@ pub async fn restore(storage: &Storage, backup: &Path) -> Result<Secret> {
         let mut file = files::begin(&copy)?;
         ensure!(std::io::copy(&mut std::fs::File::open(backup)?, &mut file)? > 0, "it is empty");
         file.commit()?;
-        let store = Store::open(&copy, vault(&storage.secret_path())?).await?;
+        let store = Store::open(Database::Sqlite(copy.clone()), vault(&storage.secret_path())?).await?;
         let key = start_afresh(store.write().await?).await?;
         store.close().await.map(|()| key)
     };
     let key = restored.await.with_context(|| format!("cannot restore {}", backup.display()))?;
 
     let aside = format!("before-restore-{}", now().millis());
-    for suffix in ["", "-wal", "-shm"] {
-        let file = storage.dir.join(format!("{DATABASE}{suffix}"));
-        if file.exists() {
-            std::fs::rename(file, storage.dir.join(format!("{aside}.db{suffix}")))?;
+    if storage.database.is_some() {
+        let store = storage.open().await?;
+        store.copy_to(&storage.dir.join(format!("{aside}.db"))).await?;
+        store.replace_with(&Store::open(Database::Sqlite(copy), vault(&storage.secret_path())?).await?).await?;
+    } else {
+        for suffix in ["", "-wal", "-shm"] {
+            let file = storage.dir.join(format!("{DATABASE}{suffix}"));
+            if file.exists() {
+                std::fs::rename(file, storage.dir.join(format!("{aside}.db{suffix}")))?;
+            }
         }
+        std::fs::rename(copy, storage.dir.join(DATABASE))?;
     }
-    std::fs::rename(copy, storage.dir.join(DATABASE))?;
     files::write_secret(&storage.dir.join(OPERATOR_KEY_FILE), &key)?;
     Ok(key)
 }
@@ -154,6 +182,6 @@ async fn start_afresh(mut tx: Tx<'_>) -> Result<Secret> {
 
 /// The key that signs now, for whoever holds both the store and its secret.
 pub async fn signing_key(storage: &Storage) -> Result<SigningKey> {
-    let store = storage.open(&storage.dir.join(DATABASE)).await?;
+    let store = storage.open().await?;
     Ok(rotation::load(&mut store.read().await?).await?.published()?.signing)
 }

@@ -22,6 +22,7 @@ use crate::store::{Happening, ReceiverRow};
 
 const TICK: Duration = Duration::from_secs(1);
 const FLEET_EVERY: Duration = Duration::from_secs(5);
+const PROXY_POD_KEPT: Duration = Duration::from_secs(24 * 3600);
 const FORGET_EVERY: Duration = Duration::from_secs(300);
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
@@ -101,6 +102,12 @@ async fn fleet(control: &Control) -> Outcome<()> {
             let count =
                 receivers.iter().filter(|row| row.peer.role == *role && row.is_connected() == connected).count();
             RECEIVERS.with_label_values(&[role.as_str(), state]).set(count as i64);
+        }
+    }
+    // The controller forgets a sandbox's pod. Nothing else would forget a proxy's.
+    for row in receivers.iter().filter(|row| row.pod.is_some() && row.peer.role == ReceiverRole::Proxy) {
+        if now() > row.last_seen.max(control.started) + PROXY_POD_KEPT {
+            control.revoke_receiver("control", &row.peer.name).await?;
         }
     }
     let is_lost =

@@ -9,13 +9,14 @@ use hatchway_api::Secret;
 use hatchway_api::secret::random;
 use zeroize::Zeroizing;
 
-pub struct Vault(LessSafeKey);
+#[derive(Clone)]
+pub struct Vault(std::sync::Arc<LessSafeKey>);
 
 impl Vault {
     pub fn new(secret: &Secret) -> Result<Self> {
         ensure!(secret.expose().len() >= 32, "the secret is under 32 characters; make one with `openssl rand -hex 32`");
         let material = Salt::new(HKDF_SHA256, b"hatchway store").extract(secret.expose().as_bytes());
-        Ok(Self(LessSafeKey::new(UnboundKey::from(material.expand(&[], &AES_256_GCM_SIV)?))))
+        Ok(Self(LessSafeKey::new(UnboundKey::from(material.expand(&[], &AES_256_GCM_SIV)?)).into()))
     }
 
     /// What is sealed under one `name` opens under no other.

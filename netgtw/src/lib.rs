@@ -20,7 +20,7 @@ use anyhow::{Result, ensure};
 use hatchway_api::internal::Change;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_node::listen::{self, Listening};
-use hatchway_node::{Node, ReceiverSettings, telemetry};
+use hatchway_node::{Node, ReceiverSettings, files, telemetry};
 use hatchway_policy::SandboxId;
 use hatchway_tunnel::MAX_TUNNELS;
 
@@ -52,6 +52,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         "proxies cannot connect to {}; say where they can with --advertise",
         settings.listen
     );
+    let _claim = files::claim_dir(&settings.receiver.dir)?;
     let mut listening = Listening::default();
     let listener = listening.bind(settings.listen, "listen")?;
     let readiness = telemetry::serve(listening.bind(settings.receiver.metrics, "metrics")?)?;

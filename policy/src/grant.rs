@@ -223,6 +223,6 @@ mod tests {
         assert_eq!(sustain(&grant, &closed, now()), Err(Lapse::Rejected(Reason::Profile.into())));
         let mut reused = route(2, 8);
         reused.sandbox.uid = "another".parse().unwrap();
-        assert_eq!(sustain(&grant, &reused, now()), Err(Lapse::Rejected(Reason::Token.into())));
+        assert_eq!(sustain(&grant, &reused, now()), Err(Lapse::Rejected(Reason::Gone.into())));
     }
 }

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::body::ResponseBody;
 use crate::visit::{ClientIo, Transport, Visit, linger};
-use crate::{Core, dispatch};
+use crate::{Core, balancer, dispatch};
 
 const MOST_STREAMS: u32 = 1024;
 /// The most request body that one HTTP/2 connection can have waiting.
@@ -33,15 +34,22 @@ const CONNECTION_WINDOW: u32 = 16 << 20;
 const GOODBYE_LIMIT: Duration = Duration::from_secs(5);
 
 pub async fn serve(core: Arc<Core>, listener: TcpListener, tls: Option<TlsAcceptor>) {
-    loop {
-        let (tcp, client) = listen::accept(&listener).await;
+    while let Some((tcp, client)) = core.proxy.closed.run_until_cancelled(listen::accept(&listener)).await {
         tokio::spawn(connection(core.clone(), tcp, client.ip(), tls.clone()));
         // All cores share the listener, and this lets a less busy one take the next.
         tokio::task::yield_now().await;
     }
 }
 
-async fn connection(core: Arc<Core>, tcp: TcpStream, client: IpAddr, tls: Option<TlsAcceptor>) {
+async fn connection(core: Arc<Core>, mut tcp: TcpStream, mut client: IpAddr, tls: Option<TlsAcceptor>) {
+    let settings = &core.proxy.settings;
+    if settings.proxy_protocol && settings.is_load_balancer(client) {
+        let Ok(Some(behind)) = Box::pin(timeout(settings.head_timeout, balancer::client(&mut tcp, client))).await
+        else {
+            return;
+        };
+        client = behind;
+    }
     let socket = Socket::new(tcp);
     let Some(tls) = tls else { return serve_http1(Transport::Left(socket), Visit::new(core, client, true)).await };
     let handshake =
@@ -115,6 +123,7 @@ async fn serve_http2(transport: Transport, visit: Arc<Visit>) {
     let io = Coalesced::new(transport);
     let mut connection = pin!(http.serve_connection(TokioIo::new(io.clone()), service(visit.clone())));
 
+    let mut is_told = false;
     // The first request must come as promptly as on HTTP/1.1.
     let (mut idle, mut rested, mut leaving) = (pin!(sleep(settings.head_timeout)), visit.at_rest(), false);
     poll_fn(|cx| {
@@ -125,6 +134,9 @@ async fn serve_http2(transport: Transport, visit: Arc<Visit>) {
             connection.as_mut().graceful_shutdown();
             idle.as_mut().reset(Instant::now() + GOODBYE_LIMIT);
             cx.waker().wake_by_ref();
+        }
+        if visit.core.proxy.leaving.load(Relaxed) && !std::mem::replace(&mut is_told, true) {
+            connection.as_mut().graceful_shutdown();
         }
         let ended = connection.as_mut().poll(cx);
         if io.poll_send(cx).is_err() { Poll::Ready(()) } else { ended.map(drop) }

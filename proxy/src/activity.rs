@@ -50,6 +50,10 @@ impl Usage {
         self.awaiting.fetch_sub(1, Relaxed);
     }
 
+    pub fn has_streams(&self) -> bool {
+        self.streams.load(Relaxed) > 0
+    }
+
     pub fn stream_began(&self) {
         self.streams.fetch_add(1, Relaxed);
     }

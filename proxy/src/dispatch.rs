@@ -1,15 +1,16 @@
 //! The path of a request: find its target and its caller, and send it on in the way that its purpose calls for.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hatchway_api::guest::Operation;
 use hatchway_api::guest::files::Query;
 use hatchway_api::{Code, headers};
 use hatchway_policy::exposure::{AppHost, OwnOrigin};
 use hatchway_policy::{Protocol, Purpose};
-use http::header::ORIGIN;
+use http::header::{CONNECTION, ORIGIN};
 use http::request::Parts;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response, Version};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -31,10 +32,16 @@ use crate::{Proxy, forward, h2c, lifecycle, reattach};
 
 pub async fn respond(request: Request<Incoming>, serving: Serving) -> Response<ResponseBody> {
     let mut receipt = Receipt::new(&request, &serving.core().proxy);
-    match answer(request, &serving, &mut receipt).await {
+    let is_http1 = request.version() < Version::HTTP_2;
+    let mut response = match answer(request, &serving, &mut receipt).await {
         Ok(answered) => receipt.answered(answered, serving),
         Err(refusal) => Box::pin(receipt.refused(refusal, serving)).await,
+    };
+    if is_http1 && response.body().serving.core().proxy.leaving.load(Relaxed) {
+        // A 101 has its own.
+        response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
     }
+    response
 }
 
 async fn answer(request: Request<Incoming>, serving: &Serving, receipt: &mut Receipt) -> Result<Answered, Refusal> {

@@ -6,6 +6,7 @@
 
 mod accept;
 mod activity;
+mod balancer;
 mod body;
 mod browser;
 mod caller;
@@ -19,8 +20,10 @@ mod forward;
 mod frames;
 mod grants;
 mod h2c;
+mod handover;
 mod hold;
 mod journey;
+mod leaving;
 mod lifecycle;
 mod metrics;
 mod pipe;
@@ -45,12 +48,14 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use hatchway_node::settings::duration;
 use hatchway_node::{Node, ReceiverSettings};
 use hatchway_policy::Time;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 pub use server::run;
 
@@ -67,6 +72,18 @@ pub struct Settings {
     /// A load balancer's address or network. Only its X-Forwarded-* and Forwarded are believed
     #[arg(long = "load-balancer", value_name = "CIDR", value_delimiter = ',', value_parser = visit::parse_network)]
     pub load_balancers: Vec<ipnet::IpNet>,
+    /// Load balancers begin each connection with a PROXY header, of version 1 or 2
+    #[arg(long, requires = "load_balancers")]
+    pub proxy_protocol: bool,
+    /// Take the listeners of the proxy that is running in the state directory, if one is. It finishes its streams
+    #[arg(long)]
+    pub take_over: bool,
+    /// After SIGTERM, how long it goes on accepting while /readyz fails
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
+    pub shutdown_delay: Duration,
+    /// Once it has stopped accepting, how long it may take to finish its requests and streams
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    pub shutdown_deadline: Duration,
     /// Where HTTPS is served
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:443")]
     pub https: SocketAddr,
@@ -120,6 +137,10 @@ struct Proxy {
     lifecycle: lifecycle::Lifecycle,
     /// Workers that said they are being restarted, and until when they are waited for.
     restarting: Mutex<HashMap<u64, Time>>,
+    /// Cancelled to stop accepting.
+    closed: CancellationToken,
+    /// The same, for each request to read with no lock.
+    leaving: AtomicBool,
 }
 
 /// One thread's connections and tunnels.
@@ -127,4 +148,6 @@ struct Core {
     proxy: Arc<Proxy>,
     pool: pool::Pool,
     workers: workers::Workers,
+    /// Requests whose responses have not ended.
+    serving: AtomicUsize,
 }

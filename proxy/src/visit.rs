@@ -41,7 +41,7 @@ pub struct Visit {
 impl Visit {
     pub fn new(core: Arc<Core>, address: IpAddr, is_plain: bool) -> Arc<Self> {
         let address = address.to_canonical();
-        let is_load_balancer = core.proxy.settings.load_balancers.iter().any(|network| network.contains(&address));
+        let is_load_balancer = core.proxy.settings.is_load_balancer(address);
         let is_local = address.is_loopback() && !is_load_balancer;
         let client = Client { address: address.to_string(), is_plain, is_load_balancer, is_local };
         let (h2c, begun, ended, answering) = Default::default();
@@ -59,6 +59,7 @@ impl Visit {
 
     pub fn serve(self: &Arc<Self>) -> Serving {
         self.begun.fetch_add(1, Relaxed);
+        self.core.serving.fetch_add(1, Relaxed);
         self.in_head.store(false, Relaxed);
         self.answering.store(true, Relaxed);
         Serving(self.clone())
@@ -93,6 +94,12 @@ impl Client {
     }
 }
 
+impl crate::Settings {
+    pub(crate) fn is_load_balancer(&self, address: IpAddr) -> bool {
+        self.load_balancers.iter().any(|network| network.contains(&address.to_canonical()))
+    }
+}
+
 pub fn parse_network(text: &str) -> Result<IpNet, &'static str> {
     let text = text.trim();
     text.parse()
@@ -120,6 +127,7 @@ impl Serving {
 impl Drop for Serving {
     fn drop(&mut self) {
         self.0.ended.fetch_add(1, Relaxed);
+        self.0.core.serving.fetch_sub(1, Relaxed);
     }
 }
 

@@ -44,6 +44,9 @@ pub struct Restore {
     /// Control's directory. Control must be stopped [default: that of `up`'s control]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// The PostgreSQL database to restore to. Every replica must be stopped [default: SQLite, in the directory]
+    #[arg(long, value_name = "URL", env = "HATCHWAY_DATABASE", hide_env_values = true)]
+    database: Option<String>,
     /// The secret that the backup's keys are encrypted under [default: `secret` in the directory]
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
@@ -55,7 +58,11 @@ impl Restore {
     pub async fn run(self) -> Result<()> {
         let dir = self.state_dir.map_or_else(|| up_dir(None).map(|dir| hatchway_local::control_dir(&dir)), Ok)?;
         let key_file = dir.join(OPERATOR_KEY_FILE);
-        let key = hatchway_control::restore(&Storage { dir, secret_file: self.secret_file }, &self.file).await?;
+        let key = hatchway_control::restore(
+            &Storage { dir, database: self.database.as_deref().map(Into::into), secret_file: self.secret_file },
+            &self.file,
+        )
+        .await?;
         let about = format!(
             "Restored, with every key, token and receiver revoked. Start control, join the proxies and workers again, and \
              have the orchestrator register its executions again.\nThe new operator key, also in {}:",

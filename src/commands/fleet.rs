@@ -42,18 +42,19 @@ pub async fn status(client: &Client, output: Output) -> Result<()> {
 }
 
 fn table(receivers: &[Receiver]) -> String {
-    let rows = receivers.iter().map(|Receiver { name, role, connected, last_seen, certificate_expires, report }| {
-        [
-            name.to_string(),
-            role.to_string(),
-            if *connected { "connected".into() } else { format!("last seen {}", print::relative(*last_seen)) },
-            report.bundle_serial.to_string(),
-            format!("{:+}ms", report.clock_offset_ms),
-            format!("{}ms", report.feed_lag_ms),
-            print::relative(*certificate_expires),
-            or_dash(report.address.as_ref()),
-        ]
-    });
+    let rows =
+        receivers.iter().map(|Receiver { name, role, connected, last_seen, certificate_expires, report, .. }| {
+            [
+                name.to_string(),
+                role.to_string(),
+                if *connected { "connected".into() } else { format!("last seen {}", print::relative(*last_seen)) },
+                report.bundle_serial.to_string(),
+                format!("{:+}ms", report.clock_offset_ms),
+                format!("{}ms", report.feed_lag_ms),
+                print::relative(*certificate_expires),
+                or_dash(report.address.as_ref()),
+            ]
+        });
     print::table(["receiver", "role", "feed", "bundle", "clock", "lag", "certificate expires", "address"], rows)
 }
 

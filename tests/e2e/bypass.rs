@@ -17,7 +17,13 @@ use tokio_rustls::TlsConnector;
 pub const OPENED: Verdict = Verdict::Admitted(GuestAnswer::Opened { backlog: 0 });
 
 pub async fn signing_key(up: &Up) -> SigningKey {
-    hatchway_control::signing_key(&Storage { dir: up.path("up/control"), secret_file: None }).await.unwrap()
+    hatchway_control::signing_key(&Storage {
+        dir: up.path("up/control"),
+        database: up.database.as_deref().map(Into::into),
+        secret_file: None,
+    })
+    .await
+    .unwrap()
 }
 
 /// Joins as any receiver does, and never follows the feed.
@@ -28,6 +34,8 @@ pub async fn join(up: &Up, role: ReceiverRole, name: &str) -> Arc<Node> {
         name: name.parse().unwrap(),
         dir: flags["state-dir"].clone().into(),
         join_token_file: Some(flags["join-token-file"].clone().into()),
+        service_account_token_file: None,
+        control_ca_file: None,
         metrics: "127.0.0.1:0".parse().unwrap(),
     };
     Node::start(&settings, role, None).await.unwrap()

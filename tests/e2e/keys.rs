@@ -215,8 +215,11 @@ async fn an_old_empty_or_corrupt_bundle_leaves_the_last_good_one_serving() {
 
     // Control publishes no such thing, so it is written straight into its feed.
     sqlx::any::install_default_drivers();
-    let store =
-        sqlx::AnyPool::connect(&format!("sqlite://{}", up.path("up/control/control.db").display())).await.unwrap();
+    let store = sqlx::AnyPool::connect(
+        &up.database.clone().unwrap_or(format!("sqlite://{}", up.path("up/control/control.db").display())),
+    )
+    .await
+    .unwrap();
     let bad = [json!(old), json!({ "serial": 99, "keys": [], "revoked": [] }), json!(corrupt), json!("nonsense")];
     for (count, bundle) in (1..).zip(bad) {
         let entry = json!({ "written": hatchway_api::now(), "change": { "bundle": bundle } }).to_string();

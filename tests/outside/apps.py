@@ -78,7 +78,9 @@ def jupyter(link: str, project: str) -> None:
     cell: dict[str, Any] = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
     cells = [{**cell, "id": str(at), "source": source} for at, source in enumerate(["kept = 6 * 7; kept", "kept + 1"])]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    Path(project, "a.ipynb").write_text(json.dumps({"cells": cells, "metadata": kernel, "nbformat": 4, "nbformat_minor": 5}))
+    Path(project, "a.ipynb").write_text(
+        json.dumps({"cells": cells, "metadata": kernel, "nbformat": 4, "nbformat_minor": 5})
+    )
     with browser() as context:
         page = context.new_page()
         closed = closed_sockets(page)
@@ -172,7 +174,9 @@ def siblings(victim_link: str, attacker_link: str, is_listed: str) -> None:
         forged = f"__Host-hatchway={attacker_link.split('=')[1]}; Domain=hatchway.localhost; Path=/; Secure"
         for cookie in [forged, f"={forged}", f"{forged}; SameSite=None; Partitioned"]:
             other.evaluate("cookie => document.cookie = cookie", cookie)
-        spoil = f'HTTP/1.1 204 OK|Set-Cookie: {forged}|Set-Cookie: a=1; Domain=hatchway.localhost|Clear-Site-Data: "*"||'
+        spoil = (
+            f'HTTP/1.1 204 OK|Set-Cookie: {forged}|Set-Cookie: a=1; Domain=hatchway.localhost|Clear-Site-Data: "*"||'
+        )
         other.evaluate(say, spoil)
         assert [cookie["value"] for cookie in context.cookies(victim)] == cookies
         assert own.evaluate("fetch('/').then(answer => answer.text())") == "real"
@@ -198,7 +202,10 @@ def grpc_server(port: str) -> None:
         yield b"deadline" if context.time_remaining() < 1e6 else b"none"
         yield from requests
 
-    methods = {"Unary": grpc.unary_unary_rpc_method_handler(unary), "Stream": grpc.stream_stream_rpc_method_handler(stream)}
+    methods = {
+        "Unary": grpc.unary_unary_rpc_method_handler(unary),
+        "Stream": grpc.stream_stream_rpc_method_handler(stream),
+    }
     server = grpc.server(ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler("Test", methods)])
     server.add_insecure_port(f"127.0.0.1:{port}")
     server.start()

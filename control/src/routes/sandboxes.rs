@@ -126,7 +126,7 @@ async fn check(db: &mut Db, row: &SandboxRow, before: &Exposure) -> Outcome<()> 
         return Err(bad_request(format!("public: {port} is not among the sandbox's ports")));
     }
     let policy = db.rules().await?.policy;
-    let is_wider = row.exposure.all_public > before.all_public
+    let is_wider = (row.exposure.all_public && !before.all_public)
         || row.exposure.public.iter().any(|port| !before.public.contains(port));
     if policy.forbid_public && is_wider {
         return Err(fail(Code::Forbidden, "the operator forbids public ports"));

@@ -3,13 +3,13 @@
 use anyhow::{Context, Result};
 use hatchway_api::internal::{Change, Rules};
 use hatchway_api::operator::Report;
-use hatchway_api::peer::{Peer, ReceiverRole};
+use hatchway_api::peer::{Peer, Pod, ReceiverRole};
 use hatchway_policy::{Name, Time};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::{Db, Tx, json};
+use super::{Database, Db, Tx, json};
 use crate::vault::Vault;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -20,6 +20,7 @@ pub struct ReceiverRow {
     pub report: Report,
     /// A `worker_lost` event was given, and no `worker_back` since.
     pub lost: bool,
+    pub pod: Option<Pod>,
 }
 
 impl Db {
@@ -83,7 +84,9 @@ impl Tx<'_> {
     async fn seal_bytes(&mut self, name: &str, plain: &[u8]) -> Result<()> {
         let sealed = self.vault.seal(name, plain)?;
         // Otherwise the value before stays in the file, under the secret before.
-        self.run(sql!("PRAGMA secure_delete = ON")).await?;
+        if let Database::Sqlite(_) = self.store.database {
+            self.run(sql!("PRAGMA secure_delete = ON")).await?;
+        }
         let query = sql!("INSERT INTO sealed VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET doc = $2", name, sealed);
         self.run(query).await.map(drop)
     }

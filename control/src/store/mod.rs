@@ -10,34 +10,35 @@ macro_rules! sql {
 mod credentials;
 mod feed;
 mod fleet;
+mod open;
+mod replicas;
 mod sandboxes;
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Deref, DerefMut};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use hatchway_api::Digest;
 use hatchway_api::event::Event;
 use hatchway_policy::{Name, SandboxId, Time, Uid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::any::{AnyArguments, AnyPoolOptions};
+use sqlx::any::AnyArguments;
 use sqlx::pool::PoolConnection;
-use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Executor, Row, Transaction};
+use sqlx::{Any, AnyConnection, AnyPool, Row, Transaction};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::credentials::{JoinTokenRow, TokenRow};
 pub use self::feed::{Audience, EVENTS, Happening};
 pub use self::fleet::ReceiverRow;
+pub use self::open::Database;
 use crate::vault::Vault;
 
-const FORMAT: i64 = 1;
-
 pub struct Store {
+    database: Database,
     pool: AnyPool,
     vault: Arc<Vault>,
     turn: Mutex<()>,
@@ -47,31 +48,9 @@ pub struct Store {
 }
 
 impl Store {
-    /// A store that is corrupt, or of another format, is refused and left as it is.
-    pub async fn open(path: &Path, vault: Vault) -> Result<Self> {
-        sqlx::any::install_default_drivers();
-        // SQLite gives its side files the mode of this one.
-        if !path.exists() {
-            hatchway_node::files::write(path, b"")?;
-        }
-        let url = sqlx::sqlite::SqliteConnectOptions::new().filename(std::path::absolute(path)?).to_url_lossy();
-        // SQLite's default is to sync at every commit, in WAL mode too.
-        let pool = AnyPoolOptions::new().max_connections(8).test_before_acquire(false).connect(url.as_str()).await?;
-
-        let tables: i64 = sqlx::query_scalar("SELECT count(*) FROM sqlite_master").fetch_one(&pool).await?;
-        if tables == 0 {
-            let mut tx = pool.begin().await?;
-            sqlx::raw_sql(include_str!("schema.sql")).execute(&mut *tx).await?;
-            sqlx::query("INSERT INTO store VALUES ($1, 0)").bind(FORMAT).execute(&mut *tx).await?;
-            tx.commit().await?;
-        }
-        let format = sqlx::query_scalar::<_, i64>("SELECT format FROM store").fetch_one(&pool).await;
-        match format.context("it is not a store of Hatchway's")? {
-            FORMAT => _ = pool.execute("PRAGMA journal_mode = WAL").await?,
-            format => bail!("it has format {format}, and this release reads format {FORMAT}"),
-        }
-        let bells = (0..256).map(|_| watch::Sender::new(())).collect();
-        Ok(Self { pool, vault: Arc::new(vault), turn: Mutex::new(()), bells, hasher: RandomState::new() })
+    pub async fn open(database: Database, vault: Vault) -> Result<Self> {
+        let (pool, bells) = (database.connect().await?, (0..256).map(|_| watch::Sender::new(())).collect());
+        Ok(Self { database, pool, vault: Arc::new(vault), turn: Mutex::new(()), bells, hasher: RandomState::new() })
     }
 
     pub async fn read(&self) -> Result<Db> {
@@ -81,7 +60,7 @@ impl Store {
     pub async fn write(&self) -> Result<Tx<'_>> {
         let turn = self.turn.lock().await;
         let mut tx = self.pool.begin().await?;
-        // Takes the write lock first: SQLite cannot upgrade a read lock.
+        // Takes the write lock first. Replicas queue on it, and SQLite cannot upgrade a read lock.
         let lock = sqlx::query_scalar::<_, i64>("UPDATE store SET position = position RETURNING position");
         let position = lock.fetch_one(&mut *tx).await? as u64;
         let db = Db { connection: Connection::Writing(tx), vault: self.vault.clone() };
@@ -115,19 +94,6 @@ impl Store {
 
     fn bell(&self, topic: &str) -> &watch::Sender<()> {
         &self.bells[self.hasher.hash_one(topic) as usize % self.bells.len()]
-    }
-
-    /// Writes a consistent copy to `path`, which must be empty, without stopping other writes.
-    pub async fn copy_to(&self, path: &Path) -> Result<()> {
-        let path = path.to_str().context("the path is not UTF-8")?;
-        self.read().await?.run(sql!("VACUUM INTO $1", path)).await.map(drop)
-    }
-
-    /// Leaves the whole store in its one file.
-    pub async fn close(self) -> Result<()> {
-        self.pool.execute("PRAGMA wal_checkpoint(TRUNCATE)").await?;
-        self.pool.close().await;
-        Ok(())
     }
 }
 
@@ -197,11 +163,12 @@ impl Tx<'_> {
     /// Returns once it is on disk. Only then are waiters woken and the audit log written.
     pub async fn commit(mut self) -> Result<()> {
         self.db.run(sql!("UPDATE store SET position = $1", self.position)).await?;
+        self.tell_replicas().await?;
         if let Connection::Writing(tx) = self.db.connection {
             tx.commit().await?;
         }
         for topic in &self.topics {
-            self.store.bell(topic).send_replace(());
+            self.store.ring(topic);
         }
         for Event { position, kind, actor, sandbox, generation, subject, .. } in self.events {
             let sandbox = sandbox.as_ref().map(SandboxId::as_str);
@@ -250,7 +217,8 @@ macro_rules! columns {
 }
 
 columns! {
-    str => String, str::to_owned;
+    // PostgreSQL refuses a NUL, which a cursor from a client may hold.
+    str => String, |text| text.replace('\0', "");
     String => String, String::clone;
     SandboxId => String, SandboxId::to_string;
     Name => String, Name::to_string;

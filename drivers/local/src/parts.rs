@@ -44,6 +44,9 @@ pub async fn start_proxy(
         Plan::receiver(processes, operator, control, ReceiverRole::Proxy, &name, directory.receiver("proxy")).await?;
     plan.set([
         ("domain", DOMAIN.into()),
+        // No other proxy would take its clients meanwhile.
+        ("shutdown-delay", "0s".into()),
+        ("shutdown-deadline", "0s".into()),
         ("https", settings.https.to_string().into()),
         ("http", settings.http.to_string().into()),
         ("cert-file", directory.tls("cert.pem").into()),

@@ -11,7 +11,7 @@ use hatchway_policy::{KeyId, Name, Purpose, Time, Uid, words};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::peer::ReceiverRole;
+use crate::peer::{Pod, ReceiverRole};
 use crate::secret::{JOIN_PREFIX, Secret};
 
 words! {
@@ -100,6 +100,8 @@ pub struct Receiver {
     pub connected: bool,
     pub last_seen: Time,
     pub certificate_expires: Time,
+    /// If it joined with a service-account token.
+    pub pod: Option<Pod>,
     #[serde(flatten)]
     pub report: Report,
 }

@@ -28,9 +28,9 @@ type Answer<T> = Result<T, Error>;
 pub struct Client(Transport);
 
 impl Client {
-    /// Trusts `ca_pem`, or else the system's certificates.
+    /// Trusts `ca_pem`, or else the system's certificates. Replicas' URLs have commas between them.
     pub fn new(url: &str, ca_pem: Option<&str>, key: &Secret) -> Answer<Self> {
-        Ok(Self(Transport::new(url, trusting(ca_pem)?, None)?.with_key(key)?))
+        Ok(Self(Transport::to_any(url, trusting(ca_pem)?, None)?.with_key(key)?))
     }
 
     pub async fn create_sandbox(&self, new: &NewSandbox) -> Answer<Sandbox> {

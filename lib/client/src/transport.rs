@@ -1,6 +1,7 @@
-//! JSON over HTTP to one server, on pooled connections.
+//! JSON over HTTP to one server or its replicas, on pooled connections.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -54,20 +55,28 @@ impl Error {
 #[derive(Clone)]
 pub struct Transport {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    url: Arc<str>,
+    urls: Arc<[String]>,
+    current: Arc<AtomicUsize>,
     headers: HeaderMap,
 }
 
 impl Transport {
     /// The server must prove `server_name`, or else the host in `url`. Plain `http://` is taken only on loopback.
     pub fn new(url: &str, tls: ClientConfig, server_name: Option<ServerName<'static>>) -> Result<Self, Error> {
-        let url = url.trim();
-        let uri: Uri = url.parse().map_err(|_| Error::Setting(format!("{url:?} is not a URL")))?;
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        let local = host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-        if !(uri.scheme_str() == Some("https") || (uri.scheme_str() == Some("http") && local)) {
-            return Err(Error::Setting(format!("{url:?} must begin with https://, or with http:// on loopback")));
-        }
+        Self::over([url], tls, server_name)
+    }
+
+    /// To replicas, whose URLs have commas between them. It stays with one until that fails.
+    pub fn to_any(urls: &str, tls: ClientConfig, server_name: Option<ServerName<'static>>) -> Result<Self, Error> {
+        Self::over(urls.split(','), tls, server_name)
+    }
+
+    fn over<'a>(
+        urls: impl IntoIterator<Item = &'a str>,
+        tls: ClientConfig,
+        server_name: Option<ServerName<'static>>,
+    ) -> Result<Self, Error> {
+        let urls = urls.into_iter().map(checked).collect::<Result<_, _>>()?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -85,7 +94,7 @@ impl Transport {
             .http2_keep_alive_interval(Duration::from_secs(5))
             .http2_keep_alive_timeout(Duration::from_secs(5))
             .build(https.enable_all_versions().wrap_connector(tcp));
-        Ok(Self { client, url: url.into(), headers: HeaderMap::new() })
+        Ok(Self { client, urls, current: Arc::default(), headers: HeaderMap::new() })
     }
 
     pub fn with_key(mut self, key: &Secret) -> Result<Self, Error> {
@@ -113,7 +122,7 @@ impl Transport {
     }
 
     pub async fn within<T>(&self, limit: Duration, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let late = |_| Error::Unreachable { url: self.url.to_string(), cause: format!("no answer in {limit:?}") };
+        let late = |_| Error::Unreachable { url: self.url().into(), cause: format!("no answer in {limit:?}") };
         tokio::time::timeout(limit, call).await.map_err(late)?
     }
 
@@ -124,13 +133,59 @@ impl Transport {
         headers: HeaderMap,
         body: Vec<u8>,
     ) -> Result<Response<Incoming>, Error> {
-        let base = if path.is_empty() { &self.url } else { self.url.trim_end_matches('/') };
-        let request = Request::builder().method(method).uri(format!("{base}{path}"));
-        let request = request.header(CONTENT_TYPE, "application/json").body(Full::from(body));
-        let mut request = request.map_err(|error| Error::Setting(error.to_string()))?;
-        request.headers_mut().extend(self.headers.clone());
-        request.headers_mut().extend(headers);
-        self.client.request(request).await.map_err(|error| self.unreachable(&error))
+        let (body, mut untried) = (Bytes::from(body), self.urls.len());
+        loop {
+            let url = self.url();
+            let base = if path.is_empty() { url } else { url.trim_end_matches('/') };
+            let request = Request::builder().method(&method).uri(format!("{base}{path}"));
+            let request = request.header(CONTENT_TYPE, "application/json").body(Full::new(body.clone()));
+            let mut request = request.map_err(|error| Error::Setting(error.to_string()))?;
+            request.headers_mut().extend(self.headers.clone());
+            request.headers_mut().extend(headers.clone());
+            let error = match self.client.request(request).await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            self.pass_over(url);
+            untried -= 1;
+            // Only a call that was not sent may go to the next.
+            if untried == 0 || !(error.is_connect() || method.is_safe()) {
+                return Err(Error::Unreachable { url: url.into(), cause: root_cause(&error) });
+            }
+        }
+    }
+
+    /// For a call that may be repeated: it goes to each replica in turn, until one gives an answer of its own.
+    pub async fn call_any<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+        limit: Duration,
+    ) -> Result<T, Error> {
+        let mut untried = self.urls.len();
+        loop {
+            let url = self.url();
+            untried -= 1;
+            match self.call(Method::POST, path, Some(body), limit).await {
+                Err(error) if error.code().is_none_or(|code| code.status().is_server_error()) => {
+                    self.pass_over(url);
+                    if untried == 0 {
+                        return Err(error);
+                    }
+                }
+                answered => return answered,
+            }
+        }
+    }
+
+    fn url(&self) -> &str {
+        &self.urls[self.current.load(Ordering::Relaxed)]
+    }
+
+    /// Unless another call has moved on from it already.
+    fn pass_over(&self, url: &str) {
+        let next = |current: usize| (self.urls[current] == url).then_some((current + 1) % self.urls.len());
+        _ = self.current.try_update(Ordering::Relaxed, Ordering::Relaxed, next);
     }
 
     /// Turns a refusal into its problem.
@@ -149,11 +204,11 @@ impl Transport {
     }
 
     pub(crate) fn unreachable(&self, error: &dyn std::error::Error) -> Error {
-        Error::Unreachable { url: self.url.to_string(), cause: root_cause(error) }
+        Error::Unreachable { url: self.url().into(), cause: root_cause(error) }
     }
 
     fn unreadable(&self, cause: impl ToString) -> Error {
-        Error::Unreadable { url: self.url.to_string(), cause: cause.to_string() }
+        Error::Unreadable { url: self.url().into(), cause: cause.to_string() }
     }
 }
 
@@ -198,4 +253,15 @@ pub fn roots(pem: &str) -> Result<RootCertStore, Error> {
     let certificates = CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes());
     roots.add_parsable_certificates(certificates.flatten());
     if roots.is_empty() { Err(Error::Setting("the CA holds no PEM certificate".into())) } else { Ok(roots) }
+}
+
+fn checked(url: &str) -> Result<String, Error> {
+    let url = url.trim();
+    let uri: Uri = url.parse().map_err(|_| Error::Setting(format!("{url:?} is not a URL")))?;
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let local = host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+    if !(uri.scheme_str() == Some("https") || (uri.scheme_str() == Some("http") && local)) {
+        return Err(Error::Setting(format!("{url:?} must begin with https://, or with http:// on loopback")));
+    }
+    Ok(url.into())
 }

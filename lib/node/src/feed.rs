@@ -9,7 +9,6 @@ use hatchway_api::now;
 use hatchway_api::operator::Report;
 use hatchway_client::Transport;
 
-use crate::receiver::post;
 use crate::trust::refuse_bundle;
 use crate::{Node, Trust, metrics};
 
@@ -29,7 +28,7 @@ impl Node {
             }
             request.report.stages = metrics::stage_quantiles();
             let mut failures = 0_u64;
-            let poll = (|| post::<Feed>(&self.feed, path::FEED, &request, POLL_LIMIT)).retry(delays);
+            let poll = (|| self.feed.call_any::<Feed>(path::FEED, &request, POLL_LIMIT)).retry(delays);
             let poll = poll.notify(|error, _| {
                 if failures.is_multiple_of(100) {
                     tracing::warn!(%error, "cannot follow control's feed; serving from what is held");
@@ -71,7 +70,7 @@ fn first_request(address: Option<String>) -> FeedRequest {
 }
 
 pub(crate) async fn first_trust(control: &Transport, address: Option<String>) -> Result<Trust> {
-    let feed: Feed = post(control, path::FEED, &first_request(address), POLL_LIMIT).await?;
+    let feed: Feed = control.call_any(path::FEED, &first_request(address), POLL_LIMIT).await?;
     let (mut bundle, mut rules) = (None, None);
     for entry in feed.entries {
         match serde_json::from_value(entry.change) {

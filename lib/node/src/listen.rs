@@ -81,9 +81,25 @@ impl Listening {
         Ok(listener)
     }
 
+    /// Keeps the listener of a process before this one, if that is at the address which is asked for.
+    pub fn inherit(&mut self, listener: Option<TcpListener>, address: SocketAddr, name: &str) -> Result<TcpListener> {
+        let is_asked = |at: SocketAddr| at.ip() == address.ip() && [0, at.port()].contains(&address.port());
+        let Some(listener) = listener.filter(|listener| listener.local_addr().is_ok_and(is_asked)) else {
+            return self.bind(address, name);
+        };
+        self.0.insert(name.into(), listener.local_addr()?);
+        Ok(listener)
+    }
+
     pub fn announce(&self) {
         use std::io::Write;
         tracing::info!(listening = ?self.0, "ready");
+        // Under systemd. The process id is for a proxy that has taken over from another.
+        if let Some((path, socket)) =
+            std::env::var_os("NOTIFY_SOCKET").zip(std::os::unix::net::UnixDatagram::unbound().ok())
+        {
+            _ = socket.send_to(format!("MAINPID={}\nREADY=1", std::process::id()).as_bytes(), path);
+        }
         // Nobody has to be reading.
         _ = writeln!(std::io::stdout(), "{}", serde_json::json!(self));
     }

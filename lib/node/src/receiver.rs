@@ -1,6 +1,5 @@
 //! A proxy or a worker as a member of one control's fleet.
 
-use std::fs::File;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,7 +16,8 @@ use hatchway_client::transport::tls_client;
 use hatchway_client::{Error, Transport};
 use hatchway_policy::bundle::JwkSet;
 use hatchway_policy::{Name, Reason, Rejection, Signed};
-use rustls::pki_types::ServerName;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -34,7 +34,7 @@ const FETCH_SPACING: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct ReceiverSettings {
-    /// Control's URL, such as https://control.example:7400
+    /// Control's URL, such as https://control.example:7400, or those of its replicas with commas between them
     #[arg(long, value_name = "URL")]
     pub control: String,
     /// This part's name, unique in the fleet
@@ -46,6 +46,12 @@ pub struct ReceiverSettings {
     /// A file that holds a join token. Read only when it has no good certificate
     #[arg(long, value_name = "FILE")]
     pub join_token_file: Option<PathBuf>,
+    /// In a pod, a file with its service account's token for the audience `hatchway`, in place of a join token
+    #[arg(long, value_name = "FILE", conflicts_with = "join_token_file", requires = "control_ca_file")]
+    pub service_account_token_file: Option<PathBuf>,
+    /// Control's ca.pem, which a join token has within it and a pod's token has not
+    #[arg(long, value_name = "FILE")]
+    pub control_ca_file: Option<PathBuf>,
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
     pub metrics: SocketAddr,
@@ -61,14 +67,13 @@ pub struct Node {
     roots: Arc<RootCertStore>,
     certificate: Arc<LiveCertificate>,
     last_fetch: Mutex<Instant>,
-    _claim: File,
 }
 
 impl Node {
     /// Joins if it must. With a certificate and a bundle on disk it starts whether or not control is up.
-    /// `address` is where it is reached.
+    /// `address` is where it is reached. The caller has claimed its directory.
     pub async fn start(settings: &ReceiverSettings, role: ReceiverRole, address: Option<String>) -> Result<Arc<Self>> {
-        let claim = files::claim_dir(&settings.dir)?;
+        files::make_dir(&settings.dir)?;
         let identity_path = settings.dir.join("identity.json");
         let trust_path = settings.dir.join("trust.json");
         let stored = files::load::<Identity>(&identity_path)?.filter(|stored| stored.certified.expires > now());
@@ -103,7 +108,7 @@ impl Node {
         let trust = LiveTrust::new(trust, trust_path);
         trust.save().await?;
         let last_fetch = Mutex::new(Instant::now());
-        let node = Arc::new(Self { peer, address, trust, feed, calls, roots, certificate, last_fetch, _claim: claim });
+        let node = Arc::new(Self { peer, address, trust, feed, calls, roots, certificate, last_fetch });
         tokio::spawn(node.clone().keep_certified(identity, identity_path));
         Ok(node)
     }
@@ -130,7 +135,7 @@ impl Node {
     }
 
     pub async fn call<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, Error> {
-        post(&self.calls, path, body, CALL_LIMIT).await
+        self.calls.call_any(path, body, CALL_LIMIT).await
     }
 
     /// Checks a signature. An unknown key causes one fetch of the bundle, which concurrent callers share.
@@ -186,18 +191,12 @@ impl Node {
     }
 }
 
-pub(crate) async fn post<T: DeserializeOwned>(
-    transport: &Transport,
-    path: &str,
-    body: &impl Serialize,
-    limit: Duration,
-) -> Result<T, Error> {
-    transport.call(http::Method::POST, path, Some(body), limit).await
-}
-
 fn to_control(settings: &ReceiverSettings, tls: ClientConfig) -> Result<Transport> {
-    ensure!(settings.control.trim().starts_with("https://"), "--control must begin with https://");
-    Ok(Transport::new(&settings.control, tls, Some(ServerName::try_from(CONTROL_NAME)?))?)
+    ensure!(
+        settings.control.split(',').all(|url| url.trim().starts_with("https://")),
+        "--control must begin with https://"
+    );
+    Ok(Transport::to_any(&settings.control, tls, Some(ServerName::try_from(CONTROL_NAME)?))?)
 }
 
 /// About half a minute, for a control that is starting too.
@@ -209,27 +208,40 @@ fn patience() -> ExponentialBuilder {
 /// Asked only when there is a token to join again with, and only a plain answer from control counts.
 async fn is_revoked(settings: &ReceiverSettings, stored: &Identity) -> bool {
     let ask = async {
-        settings.join_token_file.as_ref().filter(|file| file.exists())?;
+        settings
+            .join_token_file
+            .as_ref()
+            .or(settings.service_account_token_file.as_ref())
+            .filter(|file| file.exists())?;
         let own = LiveCertificate::new(stored.certified_key().ok()?);
         let control = to_control(settings, identity::client_config(identity::roots(&stored.ca_der).ok()?, own)).ok()?;
-        post::<()>(&control, path::WELCOME, &(), Duration::from_millis(500)).await.err()?.code()
+        control.call_any::<()>(path::WELCOME, &(), Duration::from_millis(500)).await.err()?.code()
     };
     ask.await == Some(Code::Unauthorized)
 }
 
-async fn join(settings: &ReceiverSettings, role: ReceiverRole) -> Result<Identity> {
+fn join_token(settings: &ReceiverSettings) -> Result<JoinToken> {
+    if let Some((token, ca)) = settings.service_account_token_file.as_ref().zip(settings.control_ca_file.as_ref()) {
+        let ca_der =
+            CertificateDer::from_pem_file(ca).with_context(|| format!("cannot use {}", ca.display()))?.to_vec();
+        return Ok(JoinToken { secret: files::read_secret(token)?, ca_der });
+    }
     let file = settings.join_token_file.as_ref().context(
         "it has no good certificate; make a token with `hatchway join-token`, and name its file with --join-token-file",
     )?;
     let token = files::read_secret(file)?;
-    let token: JoinToken = token.expose().parse().with_context(|| format!("cannot use {}", file.display()))?;
+    token.expose().parse().with_context(|| format!("cannot use {}", file.display()))
+}
+
+async fn join(settings: &ReceiverSettings, role: ReceiverRole) -> Result<Identity> {
+    let token = join_token(settings)?;
     let tls = tls_client().with_root_certificates(identity::roots(&token.ca_der)?).with_no_client_auth();
     let control = to_control(settings, tls)?;
     let (key, request) = identity::key_and_request()?;
     let request = JoinRequest { token: token.secret, role, name: settings.name.clone(), request };
-    let certified: Certified = (|| post(&control, path::JOIN, &request, CALL_LIMIT))
+    let certified: Certified = (|| control.call_any(path::JOIN, &request, CALL_LIMIT))
         .retry(patience())
-        .when(|error| matches!(error, Error::Unreachable { .. }))
+        .when(|error| matches!(error, Error::Unreachable { .. }) || error.code() == Some(Code::Unavailable))
         .await
         .context("cannot join")?;
     tracing::info!(id = certified.peer.id, "joined");

@@ -12,6 +12,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use prometheus::{TEXT_FORMAT, TextEncoder};
+use tokio_util::sync::CancellationToken;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -53,19 +54,30 @@ impl LogLimit {
 
 /// What `/readyz` answers.
 #[derive(Debug, Default, Clone)]
-pub struct Readiness(Arc<AtomicBool>);
+pub struct Readiness {
+    ready: Arc<AtomicBool>,
+    closed: CancellationToken,
+}
 
 impl Readiness {
     pub fn set(&self, ready: bool) {
-        self.0.store(ready, Ordering::Relaxed);
+        self.ready.store(ready, Ordering::Relaxed);
+    }
+
+    /// Leaves the listener to a successor that has it too.
+    pub fn close(&self) {
+        self.closed.cancel();
     }
 }
 
 /// Serves until the runtime ends.
 pub fn serve(listener: TcpListener) -> Result<Readiness> {
+    serve_as(listener, Readiness::default())
+}
+
+pub fn serve_as(listener: TcpListener, readiness: Readiness) -> Result<Readiness> {
     std::sync::LazyLock::force(&metrics::LOG_LINES_DROPPED);
-    let readiness = Readiness::default();
-    let ready = readiness.0.clone();
+    let ready = readiness.ready.clone();
     let scrape = async || {
         let text = TextEncoder::new().encode_to_string(&prometheus::gather());
         text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
@@ -76,6 +88,10 @@ pub fn serve(listener: TcpListener) -> Result<Readiness> {
     };
     let routes =
         Router::new().route("/metrics", get(scrape)).route("/healthz", get("ok\n")).route("/readyz", get(readyz));
-    tokio::spawn(axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).into_future());
+    tokio::spawn(
+        axum::serve(tokio::net::TcpListener::from_std(listener)?, routes)
+            .with_graceful_shutdown(readiness.closed.clone().cancelled_owned())
+            .into_future(),
+    );
     Ok(readiness)
 }

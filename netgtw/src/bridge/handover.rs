@@ -61,7 +61,11 @@ pub async fn receive(record: &Record, expected: Expected<'_>) -> Result<(Pins, U
     let evidence = Evidence {
         stated_sandbox: statement.sandbox,
         stated_activation: statement.activation,
-        vmm_is_registered_executable: process::runs(&vmm, Path::new(&endpoint.vmm_executable)),
+        vmm_is_registered_executable: process::runs(
+            &vmm,
+            Path::new(&endpoint.vmm_executable),
+            &record.execution.substrate,
+        ),
         found: Pins { bridge, vmm },
     };
     let pins = evidence.verify(record, expected).map_err(|reason| match reason {

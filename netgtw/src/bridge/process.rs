@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use hatchway_policy::Substrate;
 use hatchway_policy::process::ProcessIdentity;
 use procfs::ProcError;
 use procfs::process::Process;
@@ -33,8 +34,14 @@ pub fn identify(pid: i32) -> io::Result<ProcessIdentity> {
 
 /// Whether it runs the file at `path`, or the one that was there when it started.
 /// `None` if netgtw may not look there.
-pub fn runs(process: &ProcessIdentity, path: &Path) -> Option<bool> {
-    match std::fs::metadata(path) {
+pub fn runs(process: &ProcessIdentity, path: &Path, substrate: &Substrate) -> Option<bool> {
+    // In a pod the file is in the VMM's container, and not in netgtw's.
+    let root = if let Substrate::Kubernetes { .. } = substrate {
+        format!("/proc/{}/root", process.pid)
+    } else {
+        String::new()
+    };
+    match std::fs::metadata(format!("{root}{}", path.display())) {
         Ok(file) if (file.dev(), file.ino()) == (process.executable_device, process.executable_inode) => Some(true),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => None,
         _ => {

@@ -6,6 +6,7 @@
 pub mod load;
 pub mod manual;
 pub mod pattern;
+pub mod postgres;
 pub mod process;
 pub mod ssh;
 mod up;

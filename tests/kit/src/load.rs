@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::pattern::Pattern;
 use crate::soon;
-use crate::web::{Connection, Visitor, echo, full, streamed};
+use crate::web::{Connection, Reply, Visitor, echo, full, streamed};
 
 #[derive(Default, Clone)]
 pub struct Load {
@@ -40,18 +40,40 @@ impl Load {
         let (load, name, client) = (self.clone(), name.to_owned(), random_hex(6));
         self.spawn("requests", async move {
             for number in (0_u64..).take_while(|_| !load.stop.is_cancelled()) {
-                let is_post = number % 2 == 1;
-                let (request, body) = match is_post {
-                    true => (connection.request("POST", &format!("/once/{name}/{client}/{number}")), "body"),
-                    false => (connection.request("GET", "/"), ""),
-                };
-                let reply = connection.exchange(request, full(body)).await?;
-                ensure!(reply.status == 200 && reply.text() == name, "{:?} {}", reply.outcome(), reply.text());
-                load.counts.requests.fetch_add(1, Relaxed);
-                load.counts.posts.fetch_add(is_post.into(), Relaxed);
+                load.request(&mut connection, &name, &client, number).await?;
             }
             Ok(())
         });
+    }
+
+    /// The same at a gentler pace, on a new connection whenever the last is closed in good order, and now and then anyway.
+    pub fn visits(&self, visitor: &Visitor, version: Version, name: &str) {
+        let (load, visitor, name, client) = (self.clone(), visitor.clone(), name.to_owned(), random_hex(6));
+        self.spawn("visits", async move {
+            let mut connection = visitor.connect(version).await;
+            for number in (0_u64..).take_while(|_| !load.stop.is_cancelled()) {
+                let closes =
+                    load.request(&mut connection, &name, &client, number).await?.header("connection") == "close";
+                sleep(Duration::from_millis(10)).await;
+                if closes || connection.is_closed() || number % 25 == 0 {
+                    connection = visitor.connect(version).await;
+                }
+            }
+            Ok(())
+        });
+    }
+
+    async fn request(&self, connection: &mut Connection, name: &str, client: &str, number: u64) -> Result<Reply> {
+        let is_post = number % 2 == 1;
+        let (request, body) = match is_post {
+            true => (connection.request("POST", &format!("/once/{name}/{client}/{number}")), "body"),
+            false => (connection.request("GET", "/"), ""),
+        };
+        let reply = connection.exchange(request, full(body)).await?;
+        ensure!(reply.status == 200 && reply.text() == name, "{:?} {}", reply.outcome(), reply.text());
+        self.counts.requests.fetch_add(1, Relaxed);
+        self.counts.posts.fetch_add(is_post.into(), Relaxed);
+        Ok(reply)
     }
 
     /// Messages of many sizes, up to `largest`, with `pause` between them.

@@ -21,7 +21,7 @@ use tempfile::TempDir;
 use crate::process::{self, Signal, Started};
 use crate::web::{self, Visitor};
 use crate::witness::Tally;
-use crate::{found, free_port};
+use crate::{found, free_port, postgres};
 
 #[derive(Debug, Clone)]
 pub struct Programs {
@@ -45,24 +45,28 @@ pub struct Up {
     pub operator: Client,
     pub orchestrator: Client,
     pub programs: Programs,
+    /// Its URL, if the store is on PostgreSQL.
+    pub database: Option<String>,
     scratch: Arc<TempDir>,
 }
 
 impl Up {
     /// `settings` are `HATCHWAY_*` variables, without that prefix, which its parts read.
     pub async fn start(programs: Programs, arguments: &[&str], settings: &[(&str, &str)]) -> Self {
-        Self::start_in(Arc::new(TempDir::new().unwrap()), programs, arguments, settings).await
+        let database = std::env::var(postgres::VARIABLE).ok().map(|server| postgres::database(&server));
+        Self::start_in(Arc::new(TempDir::new().unwrap()), database, programs, arguments, settings).await
     }
 
     /// Stops it as Ctrl-C does, calls `between`, and starts another on the same directory.
     pub async fn again(mut self, settings: &[(&str, &str)], between: impl AsyncFnOnce(&Self)) -> Self {
         assert!(self.process.interrupt());
         between(&self).await;
-        Self::start_in(self.scratch.clone(), self.programs.clone(), &[], settings).await
+        Self::start_in(self.scratch.clone(), self.database.clone(), self.programs.clone(), &[], settings).await
     }
 
     async fn start_in(
         scratch: Arc<TempDir>,
+        database: Option<String>,
         programs: Programs,
         arguments: &[&str],
         settings: &[(&str, &str)],
@@ -77,11 +81,12 @@ impl Up {
         command
             .envs(settings.iter().map(|(name, value)| (format!("HATCHWAY_{name}"), value)))
             .current_dir(scratch.path());
+        command.envs(database.iter().map(|url| ("HATCHWAY_DATABASE", url)));
         let (process, running) = Started::ready::<Running>(&mut command, &scratch.path().join("up.log")).await;
         let ca = files::read_text(&running.ca).unwrap();
         let client = |key: &Path| Client::new(&running.control, Some(&ca), &files::read_secret(key).unwrap()).unwrap();
         let (operator, orchestrator) = (client(&running.api_key_file), client(&dir.join("orchestrator.key")));
-        Self { process, running, operator, orchestrator, programs, scratch }
+        Self { process, running, operator, orchestrator, programs, database, scratch }
     }
 
     /// In a directory that goes with it. `up`'s own is `up`.

@@ -212,6 +212,13 @@ impl Connection {
         }
     }
 
+    pub fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::One(sender) => sender.is_closed(),
+            Sender::Two(sender) => sender.is_closed(),
+        }
+    }
+
     /// Another handle on an HTTP/2 connection.
     pub fn share(&self) -> Self {
         let Sender::Two(sender) = &self.sender else { panic!("only HTTP/2 is shared") };
