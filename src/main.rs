@@ -44,10 +44,14 @@ fn main() -> ExitCode {
 #[error("{0:#}")]
 struct Remote(anyhow::Error);
 
-fn run() -> Result<i32> {
+fn parse() -> Result<Cli> {
     let args: Vec<_> = std::env::args_os().collect();
-    let Cli { command } =
-        Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?;
+    Ok(Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?)
+}
+
+fn run() -> Result<i32> {
+    // On a thread, whose stack goes when it does. That is an eighth of what an idle bridge would hold.
+    let Cli { command } = std::thread::spawn(parse).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     if matches!(
         command,
         Command::Control(_) | Command::Proxy(_) | Command::Netgtw(_) | Command::Bridge(_) | Command::Kube(_)

@@ -117,6 +117,7 @@ async fn serve_http2(transport: Transport, visit: Arc<Visit>) {
     let mut http = http2::Builder::new(TokioExecutor::new());
     http.max_concurrent_streams(MOST_STREAMS)
         .max_header_list_size(settings.max_head)
+        .max_frame_size(CHUNK as u32)
         .initial_stream_window_size(4 * WINDOW as u32)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buf_size(2 * CHUNK);

@@ -50,6 +50,8 @@ async fn warm_traffic_has_no_error_while_a_control_dies_postgresql_restarts_and_
     load.websocket(&beside.app.visitor, 1000, Duration::from_millis(20)).await;
     let (up, moved) = (&fleet.up, Manual::create(&fleet.up, "moved").await);
     let old = moved.launch(up, WORKERS[0]).await;
+    // The restore lifted it.
+    let first = moved.app.show().await.generation;
     assert!(
         moved.app.visitor.get("/inspect").await.text().contains(r#"["x-forwarded-for","10.7.0.9"]"#),
         "HAProxy's client"
@@ -67,16 +69,18 @@ async fn warm_traffic_has_no_error_while_a_control_dies_postgresql_restarts_and_
 
     let (pinned, new) = (moved.app.pinned(Protocol::Http).await, Launch::boot(up, "moved", &[]).await);
     fleet.cut(WORKERS[0], "add");
-    assert!(!up.orchestrator.drain(&moved.app.id, 1, None).await.unwrap().confirmed);
+    assert!(!up.orchestrator.drain(&moved.app.id, first, None).await.unwrap().confirmed);
     assert!(!moved.register(up, &new, WORKERS[1]).await.predecessor_confirmed);
     assert_eq!(close_code(&mut sockets[1]).await, Some(1012));
     for _ in 0..20 {
-        assert_eq!(moved.app.visitor.post("/dialler").await.generation(), 2);
+        assert_eq!(moved.app.visitor.post("/dialler").await.generation(), first + 1);
         assert_eq!(pinned.post("/dialler").await.outcome(), (409, "stale_execution"));
     }
     fleet.cut(WORKERS[0], "delete");
-    until("it has heard", async || up.orchestrator.retire(&moved.app.id, 1, Rest::Stopped).await.unwrap().confirmed)
-        .await;
+    until("it has heard", async || {
+        up.orchestrator.retire(&moved.app.id, first, Rest::Stopped).await.unwrap().confirmed
+    })
+    .await;
     assert_eq!([moved.requests_through(&old).await, moved.requests_through(&new).await], [0, 20]);
     finish(&load, &[&beside, &apart]).await;
 }
@@ -159,13 +163,16 @@ async fn racing_registrations_rotations_and_wakes_on_two_replicas_each_have_one_
     let (up, manual) = (&fleet.up, Manual::create(&fleet.up, "raced").await);
     let (id, [first, second]) = (&manual.app.id, fleet.replicas(&fleet.orchestrator_key));
     let launches = [Launch::boot(up, "raced", &[]).await, Launch::boot(up, "raced", &[]).await];
-    for generation in 0..20 {
+    let mut generation = manual.app.show().await.generation;
+    for _ in 0..20 {
         let [one, other] = [0, 1].map(|side| launches[side].registration(up, generation, WORKERS[side]));
         let outcomes = <[_; 2]>::from(tokio::join!(first.register(id, &one), second.register(id, &other)));
         let mut outcomes =
             outcomes.map(|outcome| outcome.map(|won| won.execution.generation).map_err(|lost| lost.code()));
         outcomes.sort();
-        assert_eq!(outcomes, [Ok(generation + 1), Err(Some(Code::Conflict))]);
+        let [Ok(won), Err(Some(Code::Conflict))] = outcomes else { panic!("{outcomes:?}") };
+        assert!(won > generation);
+        generation = won;
     }
 
     // A silent worker keeps the rotation open, for all the calls to meet.
@@ -202,7 +209,7 @@ async fn racing_registrations_rotations_and_wakes_on_two_replicas_each_have_one_
         std::future::pending::<()>().await
     };
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(unending)).into_future());
-    first.retire(id, 20, Rest::Paused).await.unwrap();
+    first.retire(id, generation, Rest::Paused).await.unwrap();
     // So that the proxies ask different replicas.
     let mut fleet = fleet;
     fleet.end(PROXIES[1], Signal::SIGINT).await;
@@ -223,5 +230,5 @@ async fn racing_registrations_rotations_and_wakes_on_two_replicas_each_have_one_
         manual.register(&fleet.up, &launches[0], WORKERS[0]).await;
     };
     let (replies, ()) = tokio::join!(join_all((0..40).map(|_| manual.app.visitor.post("/"))), waking);
-    assert!(replies.iter().all(|reply| reply.generation() == 21) && wakes.load(Relaxed) == 1, "{wakes:?}");
+    assert!(replies.iter().all(|reply| reply.generation() == generation + 1) && wakes.load(Relaxed) == 1, "{wakes:?}");
 }

@@ -21,6 +21,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -34,7 +35,8 @@ use crate::websocket;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
-pub type Socket = WebSocketStream<TlsStream<TcpStream>>;
+pub type Socket = WebSocketStream<Tls>;
+type Tls = TlsStream<BufReader<TcpStream>>;
 pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 /// Where the proxies are.
@@ -140,7 +142,7 @@ impl Sandbox {
         Ok(kept.insert(sender).clone())
     }
 
-    async fn connect(&self, port: u16, protocol: &str) -> Result<TlsStream<TcpStream>, Error> {
+    async fn connect(&self, port: u16, protocol: &str) -> Result<Tls, Error> {
         let host = self.proxies.host(&self.id, port);
         let (name, port) = host.split_once(':').unwrap_or((&host, "443"));
         let mut tls = self.proxies.tls.clone();
@@ -150,6 +152,8 @@ impl Sandbox {
             let by_name = || format!("{}:{port}", if name.ends_with(".localhost") { "localhost" } else { name });
             let tcp = TcpStream::connect(self.proxies.address.map_or_else(by_name, |it| it.to_string())).await?;
             tcp.set_nodelay(true)?;
+            // rustls asks for only a few kilobytes at a time.
+            let tcp = BufReader::with_capacity(128 * 1024, tcp);
             TlsConnector::from(Arc::new(tls)).connect(name.to_owned().try_into().map_err(io::Error::other)?, tcp).await
         };
         timeout(CONNECT_LIMIT, connecting).await.map_err(io::Error::from).flatten().map_err(|error| self.lost(&error))
