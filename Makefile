@@ -10,7 +10,8 @@ PROFILE = release
 E2E_TESTS := cargo test --locked --test e2e --no-run 2>&1 | grep -o 'target/debug/deps/e2e-[0-9a-f]*'
 # A repository of the files as they are now, committed or not.
 SNAPSHOT := git --git-dir=target/source.git --work-tree=. -c user.name=make -c user.email=make@localhost
-BENCH := cargo build --release --locked && target/release/hatchway-bench
+RELEASE := cargo build --release --locked --bins --example witness
+BENCH := $(RELEASE) && target/release/hatchway-bench
 
 # Installs whichever packages are missing.
 apt = dpkg -s $(1) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq \
@@ -75,7 +76,7 @@ dist: guest
 	deploy/package.sh target/$(PROFILE:dev=debug)/hatchway $(GUEST) target/dist
 
 bench-vm: guest target/vm/kernel
-	cargo build --release --locked --bins --example witness
+	$(RELEASE)
 	tests/vm/image.sh target/vm $(GUEST) target/release/examples/witness
 	$(SUDO) target/release/hatchway-bench vm
 

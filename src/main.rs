@@ -44,14 +44,10 @@ fn main() -> ExitCode {
 #[error("{0:#}")]
 struct Remote(anyhow::Error);
 
-fn parse() -> Result<Cli> {
-    let args: Vec<_> = std::env::args_os().collect();
-    Ok(Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?)
-}
-
 fn run() -> Result<i32> {
-    // On a thread, whose stack goes when it does. That is an eighth of what an idle bridge would hold.
-    let Cli { command } = std::thread::spawn(parse).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    let args: Vec<_> = std::env::args_os().collect();
+    let Cli { command } =
+        Cli::from_arg_matches(&settings::parse(Cli::command(), cli::PARTS, connect::VARIABLES, &args)?)?;
     if matches!(
         command,
         Command::Control(_) | Command::Proxy(_) | Command::Netgtw(_) | Command::Bridge(_) | Command::Kube(_)
@@ -85,6 +81,8 @@ fn run() -> Result<i32> {
     done.map(|()| 0)
 }
 
+/// Inlined, every command's future would be in one frame, which would stay on each idle bridge's stack.
+#[inline(never)]
 fn on_one_thread<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(main);
