@@ -207,9 +207,9 @@ async def lifecycle(kind: Any, hatchway: str) -> None:
     await until(state, e2b.SandboxState.PAUSED)
     assert (await done(dozing.commands.run("echo woken"))).stdout == "woken\n"
 
-    for options in [{"allow_internet_access": False}, {"cpu_count": 4}, {"network": {"deny_out": ["0.0.0.0/0"]}}]:
+    for option, value in [("allow_internet_access", False), ("cpu_count", 4), ("network", {"deny_out": ["0.0.0.0/0"]})]:
         with raises(e2b.SandboxException, "cannot honour"):
-            await done(kind.create(**options))
+            await done(kind.create(**{option: value}))
     with raises(e2b.SandboxException, "does not serve"):
         await done(sandbox.create_snapshot())
     with raises(e2b.AuthenticationException):
@@ -232,9 +232,9 @@ async def in_a_vm(kind: Any, own: str) -> None:
     written = await done(write("own/file", "text", user="user"))
     assert (written.path, (await done(sandbox.files.get_info(written.path))).owner) == ("/home/user/own/file", "user")
     await done(run("echo secret > /tmp/private; chmod 600 /tmp/private"))
-    for call in [lambda: read("/tmp/private", user="user"), lambda: write("/etc/passwd", "", user="user")]:
+    for call, arguments in [(read, ["/tmp/private"]), (write, ["/etc/passwd", ""])]:
         with raises(e2b.SandboxException, "ermission denied"):
-            await done(call())
+            await done(call(*arguments, user="user"))
     assert await done(read("/tmp/private")) == "secret\n"
 
     await done(write("/small/file", "old"))
