@@ -81,8 +81,6 @@ fn run() -> Result<i32> {
     done.map(|()| 0)
 }
 
-/// Inlined, every command's future would be in one frame, which would stay on each idle bridge's stack.
-#[inline(never)]
 fn on_one_thread<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(main);

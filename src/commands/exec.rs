@@ -1,8 +1,11 @@
 //! `hatchway exec`.
 
 use std::io::{self, ErrorKind};
+use std::pin::pin;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use hatchway_api::guest::process::{Output, Program, Start};
 use hatchway_api::guest::rpc::Data;
 use hatchway_client::exec::Said;
@@ -10,10 +13,13 @@ use hatchway_client::{Client, Sandbox};
 use hatchway_policy::{Access, SandboxId};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
 
 use super::session;
 
 const SIGPIPE: i32 = 13;
+/// How long a signal waits for the command that it is meant for.
+const START_GRACE: Duration = Duration::from_secs(2);
 
 /// Where a command runs, and how.
 #[derive(clap::Args)]
@@ -64,17 +70,15 @@ impl Exec {
 }
 
 async fn attend(sandbox: &Sandbox, start: &Start, user: &str) -> Result<i32> {
-    let mut running = sandbox.start(start, user).await?;
-    let pid = running.pid;
-    let forward = async |kind: SignalKind| {
-        let mut signals = signal(kind)?;
-        while signals.recv().await.is_some() {
-            // If it cannot be told, there is no use in staying.
-            sandbox.signal(pid, kind.as_raw_value()).await?;
-        }
-        anyhow::Ok(())
+    // Caught from before it starts, or an early one would end this process and leave the command running.
+    let mut signals = pin!(signals()?.peekable());
+    let mut running = tokio::select! {
+        running = sandbox.start(start, user) => running?,
+        () = signals.as_mut().peek().then(|_| sleep(START_GRACE)) => bail!("interrupted; the command was not seen to start"),
     };
-    let signals = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()];
+    let pid = running.pid;
+    // If it cannot be told, there is no use in staying.
+    let forwarding = signals.map(Ok).try_for_each(|number| sandbox.signal(pid, number));
     let feeding = async {
         match sandbox.feed(pid, tokio::io::stdin()).await {
             // A command need not read its input, nor wait for the end of it.
@@ -104,8 +108,17 @@ async fn attend(sandbox: &Sandbox, start: &Start, user: &str) -> Result<i32> {
         biased;
         status = output => status,
         error = feeding => Err(anyhow::Error::from(error).context("cannot pass on standard input")),
-        Err(error) = futures_util::future::try_join_all(signals.map(forward)) => Err(error),
+        Err(error) = forwarding => Err(error.into()),
     }
+}
+
+fn signals() -> io::Result<impl Stream<Item = i32>> {
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()];
+    let caught = kinds.into_iter().map(|kind| {
+        let mut caught = signal(kind)?;
+        Ok(stream::poll_fn(move |cx| caught.poll_recv(cx)).map(move |()| kind.as_raw_value()))
+    });
+    caught.collect::<io::Result<Vec<_>>>().map(stream::select_all)
 }
 
 pub async fn write(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
