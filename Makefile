@@ -6,6 +6,8 @@ JS := target/js
 PYTHON_FILES := docs/examples tests/outside
 GUEST := target/guest/hatchway-guest
 FIELD_TESTS := $(sort $(shell grep -oE '\w+::\w+' tests/field-failures.md))
+FUZZ_TARGETS := $(shell grep -oP 'Target . name: "\K\w+' fuzz/src/lib.rs)
+FUZZ_SECONDS = 600
 PROFILE = release
 E2E_TESTS := cargo test --locked --test e2e --no-run 2>&1 | grep -o 'target/debug/deps/e2e-[0-9a-f]*'
 # A repository of the files as they are now, committed or not.
@@ -20,7 +22,7 @@ apt = dpkg -s $(1) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq \
 # Has cargo run a suite as root, with these variables.
 as_root = --config 'target."cfg(unix)".runner = "$(SUDO) env $(1)"'
 
-.PHONY: lint guest vm test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity soak
+.PHONY: lint guest vm test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity bench-hostile soak fuzz test-security
 
 lint: $(VENV)/installed $(JS)/copied
 	cargo fmt --all --check
@@ -94,6 +96,22 @@ bench-moves:
 
 bench-capacity:
 	$(BENCH) capacity
+
+# Each parser for FUZZ_SECONDS. `make -j fuzz` runs them together, and `make fuzz-host` runs one.
+fuzz: $(addprefix fuzz-,$(FUZZ_TARGETS))
+
+fuzz-%: fuzzer
+	mkdir -p target/fuzz/$*
+	FUZZ_TARGET=$* FUZZ_CORPUS=target/fuzz/$* target/fuzz/*/release/parsers target/fuzz/$* -artifact_prefix=target/fuzz/$*- \
+		-max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=1024 -verbosity=0 -print_final_stats=1
+
+.PHONY: fuzzer
+fuzzer: target/cargo-fuzz/bin/cargo-fuzz
+	CARGO_PROFILE_RELEASE_LTO=false $< build --sanitizer none --debug-assertions --codegen-units 16 \
+		--features libfuzzer-sys --target-dir target/fuzz
+
+target/cargo-fuzz/bin/cargo-fuzz:
+	cargo install --locked --debug cargo-fuzz@0.13.2 --root target/cargo-fuzz
 
 soak:
 	$(BENCH) soak

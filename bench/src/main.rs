@@ -34,6 +34,7 @@ fn main() -> Result<()> {
     let programs = Programs {
         hatchway: own.with_file_name("hatchway"),
         witness: vec![own.display().to_string(), "witness".into()],
+        environment: Vec::new(),
     };
     ensure!(programs.hatchway.exists(), "build it first, with `cargo build --release`");
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();

@@ -1,6 +1,7 @@
 //! Who is calling: the holder of an API key, or a receiver with a certificate.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::FromRequestParts;
 use hatchway_api::operator::{ApiKey, Role};
@@ -10,11 +11,14 @@ use hatchway_policy::route::State;
 use hatchway_policy::{Name, SandboxId};
 use http::header::AUTHORIZATION;
 use http::request::Parts;
+use tokio::time::timeout;
 
 use crate::Control;
 use crate::failure::{Failure, Outcome, fail, not_found};
 use crate::lifecycle::SandboxRow;
 use crate::store::{Db, ReceiverRow};
+
+const LOOKUP_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone)]
 pub struct Caller(pub ApiKey);
@@ -68,6 +72,8 @@ impl FromRequestParts<Arc<Control>> for Caller {
     async fn from_request_parts(parts: &mut Parts, control: &Arc<Control>) -> Outcome<Self> {
         let field = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let (_, key) = field.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(bad_key)?;
+        let busy = |_| fail(Code::OverLimit, "too many API keys are waiting to be checked");
+        let _turn = timeout(LOOKUP_WAIT, control.key_lookups.acquire()).await.map_err(busy)?;
         control.store.read().await?.api_key(Secret::from(key).digest()).await?.map(Self).ok_or_else(bad_key)
     }
 }
@@ -93,8 +99,19 @@ impl FromRequestParts<Arc<Control>> for Member {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, control: &Arc<Control>) -> Outcome<Self> {
-        let peer = parts.extensions.get::<Peer>();
-        let peer = peer.ok_or_else(|| fail(Code::Unauthorized, "this needs a proxy's or a worker's certificate"))?;
-        Self::load(&mut control.store.read().await?, peer).await
+        let Certified(peer) = Certified::from_request_parts(parts, control).await?;
+        Self::load(&mut control.store.read().await?, &peer).await
+    }
+}
+
+/// What a connection's certificate says. It may have been revoked since.
+pub struct Certified(pub Peer);
+
+impl FromRequestParts<Arc<Control>> for Certified {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Control>) -> Outcome<Self> {
+        let peer = parts.extensions.remove().map(Self);
+        peer.ok_or_else(|| fail(Code::Unauthorized, "this needs a proxy's or a worker's certificate"))
     }
 }

@@ -35,7 +35,7 @@ use hatchway_node::listen::{self, Listening};
 use hatchway_node::settings::duration;
 use hatchway_node::{files, telemetry};
 use hatchway_policy::Time;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 pub use setup::{CA_FILE, OPERATOR_KEY_FILE, Storage, restore, signing_key};
 
@@ -78,6 +78,12 @@ pub struct Settings {
     /// The largest body that the API takes
     #[arg(long, value_name = "BYTES", default_value_t = 1 << 20)]
     pub max_body: usize,
+    /// The most connections. Fewer if the limit on descriptors demands it
+    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
+    pub max_connections: usize,
+    /// How long a call's body may take to arrive
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
+    pub body_timeout: Duration,
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
     pub metrics: SocketAddr,
@@ -93,6 +99,10 @@ struct Control {
     started: Time,
     /// Has the sweeper look now, and not at its next tick.
     sweep: Notify,
+    /// Anyone can make up an API key or a token. Each kind may take only a third of the database's connections, so
+    /// that renewals and repairs never wait for either.
+    key_lookups: Semaphore,
+    token_lookups: Semaphore,
 }
 
 /// Serves until it is told to stop.
@@ -106,6 +116,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 
     let (store, authority, keys) = setup::open(&settings).await?;
     let (keys, pods) = (ArcSwap::from_pointee(keys), pods::Pods::new(settings.pods.clone()).await?);
+    let [key_lookups, token_lookups] = [(); 2].map(|()| Semaphore::new(store.connections() / 3));
     let control = Arc::new(Control {
         settings,
         store,
@@ -114,6 +125,8 @@ pub async fn run(settings: Settings) -> Result<()> {
         keys,
         started: hatchway_api::now(),
         sweep: Notify::new(),
+        key_lookups,
+        token_lookups,
     });
     let serving = server::serve(control.clone(), listener)?;
     orchestrator::register_metrics();

@@ -60,6 +60,13 @@ pub(crate) async fn open(settings: &Settings) -> Result<(Store, Authority, Publi
     if storage.secret_file.is_none() && !storage.secret_path().exists() && !database.exists() {
         files::write_secret(&storage.secret_path(), &Secret::generate(STORE_PREFIX))?;
     }
+    // It is written only once the store has been made, and a new store would take the place of one that was lost.
+    let was_made = storage.database.is_none() && storage.dir.join(CA_FILE).exists();
+    ensure!(
+        !was_made || database.metadata().is_ok_and(|file| file.len() > 0),
+        "{} is missing or empty; restore a backup, or give another --state-dir",
+        database.display()
+    );
     let store = storage.open().await?;
     let mut tx = store.write().await?;
     if let Some(old) = &settings.old_secret_file

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hatchway_api::peer::ReceiverRole;
+use hatchway_node::crowd::{Crowd, Place};
 use hatchway_node::{identity, limited, listen};
 use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::open::{Incoming, ProxyCall};
 use hatchway_tunnel::read_ahead::ReadAhead;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::manager::Manager;
@@ -18,28 +19,33 @@ use crate::session::Session;
 use crate::tunnel;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+const MOST_HANDSHAKES: usize = 1024;
 
 pub fn serve(manager: Arc<Manager>, listener: std::net::TcpListener) -> Result<impl Future<Output = ()>> {
     let listener = TcpListener::from_std(listener)?;
     let acceptor = TlsAcceptor::from(Arc::new(manager.node.server_config()?));
+    let crowd = Crowd::new(usize::MAX, usize::MAX, MOST_HANDSHAKES);
     Ok(async move {
         loop {
             let (socket, from) = listen::accept(&listener).await;
-            let serving = connection(manager.clone(), acceptor.clone(), socket);
-            tokio::spawn(async move {
-                if let Err(error) = serving.await {
+            let (manager, acceptor) = (manager.clone(), acceptor.clone());
+            crowd.spawn(|place| async move {
+                if let Err(error) = connection(manager, acceptor, socket, place).await {
                     limited!(warn, %from, %error, "refused a connection");
                 }
             });
+            tokio::task::yield_now().await;
         }
     })
 }
 
-async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStream) -> Result<()> {
+async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStream, place: Place) -> Result<()> {
     let stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(ReadAhead::new(socket))).await??;
     let Some(peer) = identity::peer_of(stream.get_ref().1).filter(|peer| peer.role == ReceiverRole::Proxy) else {
         anyhow::bail!("its certificate is not a proxy's");
     };
+    place.begin(Instant::now());
+    anyhow::ensure!(place.make_known().is_ok(), "no descriptor is left for it");
     let mut trust = manager.node.trust_changes();
     let revoked = async { while !manager.node.trust().rules.revokes(&peer) && trust.changed().await.is_ok() {} };
     let session = Arc::new(Session::new());

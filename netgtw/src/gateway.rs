@@ -12,10 +12,10 @@ use hatchway_node::Node;
 use hatchway_policy::admission::{ActivationState, Permit, Selected};
 use hatchway_policy::process::{Expected, Pins, Unverified};
 use hatchway_policy::record::{DrainTimes, Record, RecordState};
-use hatchway_policy::{Purpose, Rejection};
+use hatchway_policy::{Purpose, Rejection, SandboxId};
 use hatchway_tunnel::open::{News, Notice};
 use tokio::sync::{Mutex, OnceCell};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::bridge::process;
 use crate::lease::{Epoch, Phase};
@@ -24,15 +24,26 @@ use crate::manager::tell;
 
 /// A VMM that is shutting down closes its sockets a moment before it exits, and that is one event and not two.
 const EXIT_FOLLOWS_WITHIN: Duration = Duration::from_millis(200);
+/// A guest that breaks each link as it is made can keep neither netgtw busy, nor control.
+const LINKS_APART: Duration = Duration::from_millis(100);
+const LOSSES_REPORTED_APART: Duration = Duration::from_secs(5);
 
 pub struct Gateway {
     node: Arc<Node>,
     own: ArcSwap<Own>,
     pub epoch: Arc<Epoch>,
     /// Held while a link is being made, so that opens share one.
-    link: Mutex<Option<Arc<Link>>>,
+    link: Mutex<Linking>,
+    loss_reported: parking_lot::Mutex<Option<Instant>>,
     pub drained: OnceCell<Drained>,
     vmm_exited: AtomicBool,
+}
+
+#[derive(Default)]
+struct Linking {
+    link: Option<Arc<Link>>,
+    /// When the last try began, and why it failed, if it did.
+    tried: Option<(Instant, Option<Unverified>)>,
 }
 
 /// Its own copy, apart from the manager's.
@@ -45,14 +56,18 @@ struct Own {
 impl Gateway {
     pub fn new(node: Arc<Node>, record: Record, pins: Pins) -> Arc<Self> {
         let own = ArcSwap::from_pointee(Own { activation: (&record).into(), record, pins });
-        let (epoch, link, drained, vmm_exited) = Default::default();
-        let gateway = Arc::new(Self { node, own, epoch, link, drained, vmm_exited });
+        let (epoch, link, loss_reported, drained, vmm_exited) = Default::default();
+        let gateway = Arc::new(Self { node, own, epoch, link, loss_reported, drained, vmm_exited });
         tokio::spawn(gateway.clone().watch_vmm());
         gateway
     }
 
     pub fn drain_times(&self) -> DrainTimes {
         self.own.load().record.drain
+    }
+
+    pub fn sandbox(&self) -> SandboxId {
+        self.own.load().record.execution.sandbox.id.clone()
     }
 
     pub fn generation(&self) -> u64 {
@@ -84,17 +99,25 @@ impl Gateway {
     }
 
     pub fn notice(&self, news: News) -> Notice {
-        Notice { sandbox: self.own.load().record.execution.sandbox.id.clone(), generation: self.generation(), news }
+        Notice { sandbox: self.sandbox(), generation: self.generation(), news }
     }
 
     /// The link, made anew through every check if the last has broken. Tunnels never pass from one to the next.
     pub async fn link(self: &Arc<Self>) -> Result<Arc<Link>, Unverified> {
-        let mut held = self.link.lock().await;
-        if let Some(link) = held.as_ref().filter(|link| link.is_alive()) {
+        let (asked, mut held) = (Instant::now(), self.link.lock().await);
+        if let Some(link) = held.link.as_ref().filter(|link| link.is_alive()) {
             return Ok(link.clone());
         }
-        let own = self.own.load_full();
+        let begins = match held.tried {
+            Some((began, Some(why))) if began >= asked => return Err(why),
+            Some((began, _)) => Instant::now().max(began + LINKS_APART),
+            None => asked,
+        };
         let making = async {
+            if begins > Instant::now() {
+                sleep_until(begins).await;
+            }
+            let own = self.own.load_full();
             if own.record.state != RecordState::Active {
                 return Err(Unverified::Unreachable);
             }
@@ -105,12 +128,13 @@ impl Gateway {
             () = self.epoch.reached(Phase::Draining) => Err(Unverified::Unreachable),
             greeted = making => greeted,
         };
-        Ok(held.insert(self.start(greeted?)).clone())
+        held.tried = Some((begins, greeted.as_ref().err().copied()));
+        Ok(held.link.insert(self.start(greeted?)).clone())
     }
 
     /// Takes the link that was made to verify the installation.
     pub async fn adopt(self: &Arc<Self>, greeted: Option<Greeted>) {
-        *self.link.lock().await = greeted.map(|greeted| self.start(greeted));
+        self.link.lock().await.link = greeted.map(|greeted| self.start(greeted));
     }
 
     fn start(self: &Arc<Self>, greeted: Greeted) -> Arc<Link> {
@@ -119,7 +143,7 @@ impl Gateway {
             tokio::spawn(async move {
                 sleep(EXIT_FOLLOWS_WITHIN).await;
                 let gateway = gateway.upgrade().filter(|gateway| !gateway.vmm_exited.load(Ordering::Relaxed));
-                gateway.inspect(|gateway| gateway.report(EventKind::LinkLost));
+                gateway.inspect(|gateway| gateway.report_loss());
             });
         }))
     }
@@ -135,16 +159,24 @@ impl Gateway {
         self.close_link().await;
     }
 
+    fn report_loss(&self) {
+        let mut reported = self.loss_reported.lock();
+        if reported.is_none_or(|at| at.elapsed() >= LOSSES_REPORTED_APART) {
+            *reported = Some(Instant::now());
+            self.report(EventKind::LinkLost);
+        }
+    }
+
     fn report(&self, kind: EventKind) {
         if self.epoch.phase() == Phase::Open {
-            let (sandbox, generation) = (self.own.load().record.execution.sandbox.id.clone(), self.generation());
+            let (sandbox, generation) = (self.sandbox(), self.generation());
             hatchway_node::limited!(warn, %sandbox, generation, %kind, "the link to a guest ended");
             tell(&self.node, path::INCIDENT, Incident { sandbox, generation, kind });
         }
     }
 
     pub async fn current_link(&self) -> Option<Arc<Link>> {
-        self.link.lock().await.clone().filter(|link| link.is_alive())
+        self.link.lock().await.link.clone().filter(|link| link.is_alive())
     }
 
     /// When this returns, no further byte is relayed in either direction.
@@ -155,7 +187,7 @@ impl Gateway {
     }
 
     async fn close_link(&self) {
-        if let Some(link) = self.link.lock().await.take() {
+        if let Some(link) = self.link.lock().await.link.take() {
             link.close().await;
         }
     }

@@ -20,6 +20,7 @@ use anyhow::{Result, ensure};
 use hatchway_api::internal::Change;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_node::listen::{self, Listening};
+use hatchway_node::memory::MemorySettings;
 use hatchway_node::{Node, ReceiverSettings, files, telemetry};
 use hatchway_policy::SandboxId;
 use hatchway_tunnel::MAX_TUNNELS;
@@ -43,6 +44,8 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = MAX_TUNNELS as u32)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=2 * MAX_TUNNELS as i64 - 16))]
     pub max_tunnels: u32,
+    #[command(flatten)]
+    pub memory: MemorySettings,
 }
 
 /// Serves until it is told to stop, and then parks its tunnels for its successor.

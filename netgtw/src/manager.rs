@@ -1,8 +1,8 @@
 //! Keeps each sandbox's record, and a gateway that follows it. Nothing is acknowledged before it is on disk.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,9 +13,11 @@ use hatchway_api::execution::Drained;
 use hatchway_api::internal::{Acknowledgement, Refused, path};
 use hatchway_api::now;
 use hatchway_node::Node;
+use hatchway_node::memory::Tenants;
 use hatchway_policy::process::{Expected, Unverified};
 use hatchway_policy::record::{Change, Record, RecordState};
-use hatchway_policy::{SandboxId, Signed};
+use hatchway_policy::{Name, SandboxId, Signed};
+use hatchway_tunnel::memory::Account;
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -33,6 +35,7 @@ pub struct Manager {
     /// Saves the signature check and nothing else.
     pub signatures: quick_cache::sync::Cache<String, Arc<Signed>>,
     records: Records,
+    tenants: Tenants,
     sandboxes: Mutex<HashMap<SandboxId, Arc<Kept>>>,
     stopping: AtomicBool,
 }
@@ -42,6 +45,7 @@ pub struct Manager {
 pub struct Kept {
     pub stored: ArcSwap<Stored>,
     pub gateway: ArcSwapOption<Gateway>,
+    account: OnceLock<Arc<Account>>,
     /// The latest update to each generation that has yet to be applied. Present while a task is applying them.
     updates: Mutex<Option<BTreeMap<u64, Record>>>,
 }
@@ -62,11 +66,24 @@ impl Manager {
             sandboxes.insert(id, Arc::new(kept));
         }
         let signatures = quick_cache::sync::Cache::new(SIGNATURES_CACHED);
-        Ok(Arc::new(Self { settings, node, signatures, records, sandboxes: sandboxes.into(), stopping: false.into() }))
+        Ok(Arc::new(Self {
+            settings,
+            node,
+            signatures,
+            records,
+            tenants: Tenants::default(),
+            sandboxes: sandboxes.into(),
+            stopping: false.into(),
+        }))
     }
 
     pub fn find(&self, id: &SandboxId) -> Option<Arc<Kept>> {
         self.sandboxes.lock().get(id).cloned()
+    }
+
+    /// An id never passes to another tenant, so all its executions share one.
+    pub fn account<'a>(&self, kept: &'a Kept, tenant: &Name) -> &'a Arc<Account> {
+        kept.account.get_or_init(|| self.tenants.account(tenant, self.settings.memory))
     }
 
     pub fn serves(&self, id: &SandboxId) -> bool {

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use hatchway_api::now;
 use hatchway_node::limited;
-use hatchway_node::metrics::{ByteMeter, Checkpoint, TUNNELS_OPEN};
+use hatchway_node::metrics::{self, ByteMeter, Checkpoint, TUNNELS_OPEN};
 use hatchway_policy::admission::Permit;
 use hatchway_policy::process::Unverified;
 use hatchway_policy::record::Slot;
 use hatchway_policy::{Mismatch, Reason, Rejection, SandboxId, Signed};
 use hatchway_tunnel::Stream;
+use hatchway_tunnel::memory::{self, Charge};
 use hatchway_tunnel::open::{GuestAnswer, Incoming, Open, Verdict};
 use hatchway_tunnel::relay::Relay;
+use hatchway_tunnel::stream::Wire;
 use tokio::time::timeout;
 
 use crate::gateway::Gateway;
@@ -56,7 +58,7 @@ pub async fn serve(manager: Arc<Manager>, session: Arc<Session>, call: Incoming,
         }
         let relayed = relay.poll(cx);
         meter.update(relay.counts());
-        relayed.map(drop)
+        relayed.map(|ended| _ = ended.inspect_err(|broken| metrics::note_overdraft(broken, &gateway.sandbox())))
     })
     .await;
     // Before the lease: once none is left, the retirement is acknowledged.
@@ -70,17 +72,17 @@ async fn open(
     asked: Asked,
 ) -> Option<(Arc<Gateway>, Lease, Relay)> {
     let opening = async {
-        let (gateway, lease, permit) = admit(&manager, &session, &asked).await?;
-        let (answer, guest) = reach_guest(&manager, &gateway, permit, asked.open).await?;
-        Ok((gateway, lease, answer, guest))
+        let (gateway, lease, permit, [one, other]) = admit(&manager, &session, &asked).await?;
+        let (answer, wire) = reach_guest(&manager, &gateway, permit, asked.open).await?;
+        Ok((gateway, lease, answer, Stream::charged(asked.open.id, wire, one), other))
     };
     let opened = tokio::select! {
         opened = opening => opened,
         () = call.abandoned() => return None,
     };
     match opened {
-        Ok((gateway, lease, answer, guest)) => {
-            let proxy = Stream::new(asked.open.id, call.accept(&Verdict::Admitted(answer)).ok()?);
+        Ok((gateway, lease, answer, guest, charge)) => {
+            let proxy = Stream::charged(asked.open.id, call.accept(&Verdict::Admitted(answer)).ok()?, charge);
             Some((gateway, lease, Relay::new(proxy, guest)))
         }
         Err(verdict) => {
@@ -97,7 +99,7 @@ async fn admit(
     manager: &Manager,
     session: &Arc<Session>,
     asked: &Asked,
-) -> Result<(Arc<Gateway>, Lease, Permit), Verdict> {
+) -> Result<(Arc<Gateway>, Lease, Permit, [Charge; 2]), Verdict> {
     let signed = verify(manager, &asked.capability).await.map_err(rejected_at(&MANAGER))?;
     if manager.is_stopping() {
         return Err(Verdict::Stopping);
@@ -108,7 +110,7 @@ async fn admit(
         let lease = gateway.epoch.lease(session);
         (gateway, lease)
     });
-    let stored = kept.map(|kept| kept.stored.load_full());
+    let stored = kept.as_ref().map(|kept| kept.stored.load_full());
 
     let selected = signed.check(&manager.node.trust().bundle, now()).and_then(|valid| match &stored {
         _ if !manager.serves(&asked.sandbox) => Err(Reason::Sandbox.into()),
@@ -118,14 +120,22 @@ async fn admit(
     let selected = selected.map_err(rejected_at(&MANAGER))?;
     MANAGER.admitted();
 
-    let (gateway, lease) = leased.ok_or(Mismatch::Absent.into()).map_err(rejected_at(&GATEWAY))?;
+    let ((gateway, lease), kept) =
+        leased.zip(kept.as_ref()).ok_or(Mismatch::Absent.into()).map_err(rejected_at(&GATEWAY))?;
     let permit = gateway.admit(selected, asked.open.purpose).map_err(rejected_at(&GATEWAY))?;
-    if gateway.epoch.leases() > manager.settings.max_tunnels as usize {
+    let over = |limit| {
         GATEWAY.refused("deny", "over_limit");
-        return Err(Verdict::OverLimit);
+        metrics::limit_reached(limit);
+        Verdict::OverLimit
+    };
+    if gateway.epoch.leases() > manager.settings.max_tunnels as usize {
+        return Err(over("max_tunnels"));
     }
+    let account = manager.account(kept, &signed.claims().execution.sandbox.tenant);
+    let half = || account.charge(memory::TUNNEL / 2).map_err(|overdrawn| over(overdrawn.limit()));
+    let charges = [half()?, half()?];
     GATEWAY.admitted();
-    Ok((gateway, lease, permit))
+    Ok((gateway, lease, permit, charges))
 }
 
 fn rejected_at(checkpoint: &Checkpoint) -> impl FnOnce(Rejection) -> Verdict {
@@ -149,7 +159,7 @@ async fn reach_guest(
     gateway: &Arc<Gateway>,
     permit: Permit,
     open: Open,
-) -> Result<(GuestAnswer, Stream), Verdict> {
+) -> Result<(GuestAnswer, Wire), Verdict> {
     let opening = async {
         let link = gateway.link().await.map_err(|why| match why {
             Unverified::Unreachable => Verdict::Unreachable,
@@ -160,7 +170,7 @@ async fn reach_guest(
             return Err(Verdict::Unreachable);
         }
         match link.open(permit, open).await.map_err(|_| Verdict::Unreachable)? {
-            (answer @ GuestAnswer::Opened { .. }, wire) => Ok((answer, Stream::new(open.id, wire))),
+            (answer @ GuestAnswer::Opened { .. }, wire) => Ok((answer, wire)),
             (answer, _) => Err(Verdict::Admitted(answer)),
         }
     };

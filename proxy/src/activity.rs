@@ -50,6 +50,11 @@ impl Usage {
         self.awaiting.fetch_sub(1, Relaxed);
     }
 
+    /// Requests that await their responses, and streams.
+    pub fn in_progress(&self) -> u64 {
+        self.awaiting.load(Relaxed) + self.streams.load(Relaxed)
+    }
+
     pub fn has_streams(&self) -> bool {
         self.streams.load(Relaxed) > 0
     }

@@ -6,19 +6,14 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
 use tokio::time::Instant;
 
 use crate::decode::Decoder;
 use crate::exchange::Tunnel;
+use crate::inflow::{Cut, Inflow};
 use crate::rewrite;
 use crate::sandboxes::Sandbox;
 use crate::visit::Serving;
-
-/// Has no source, so that hyper cannot pass a reason such as `NO_ERROR` on to the client.
-#[derive(Debug, thiserror::Error)]
-#[error("the body was cut short")]
-pub struct CutShort;
 
 pub struct ResponseBody {
     pub source: Source,
@@ -30,7 +25,7 @@ pub enum Source {
     Whole(Bytes),
     Arriving(Box<Arriving>),
     /// From an app that speaks HTTP/2.
-    Relayed(Incoming),
+    Relayed(Box<Inflow>),
 }
 
 pub struct Arriving {
@@ -48,9 +43,9 @@ impl Source {
 
 impl Body for ResponseBody {
     type Data = Bytes;
-    type Error = CutShort;
+    type Error = Cut;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, CutShort>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Cut>>> {
         let Self { source, serving } = self.get_mut();
         let Arriving { tunnel, decoder, .. } = match source {
             Source::Whole(bytes) => {
@@ -58,12 +53,12 @@ impl Body for ResponseBody {
             }
             Source::Arriving(arriving) => &mut **arriving,
             Source::Relayed(body) => {
-                let mut frame = ready!(Pin::new(body).poll_frame(cx)).transpose().map_err(|_| CutShort)?;
+                let mut frame = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
                 frame.as_mut().and_then(Frame::trailers_mut).map(rewrite::trailers);
                 return Poll::Ready(frame.map(Ok));
             }
         };
-        let mut frame = ready!(tunnel.poll_read(cx, |stream| decoder.frame(stream))).map_err(|_| CutShort)?;
+        let mut frame = ready!(tunnel.poll_read(cx, |stream| decoder.frame(stream))).map_err(|_| Cut::Failed)?;
         frame.as_mut().and_then(Frame::trailers_mut).map(rewrite::trailers);
         if decoder.left() == Some(0)
             && let Source::Arriving(done) = std::mem::replace(source, Source::Whole(Bytes::new()))

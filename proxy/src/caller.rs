@@ -12,13 +12,13 @@ use hatchway_policy::route::Route;
 use hatchway_policy::{Access, Protocol, Purpose, Reason, Rejection, SandboxId};
 use tokio::time::timeout;
 
-use crate::Proxy;
 use crate::credential::Credential;
 use crate::grants::{Entry, Key, Standing, Want};
 use crate::metrics::HOT;
 use crate::refusal::Refusal;
 use crate::renewal::FIRST_CALL_LIMIT;
 use crate::target::Target;
+use crate::visit::Visit;
 
 /// No stranger is ever granted this, so its entry only follows the sandbox's route.
 const LOOKOUT: Purpose = Purpose::Control { access: Access::Read };
@@ -31,9 +31,9 @@ pub struct Caller {
     pub waited: bool,
 }
 
-impl Proxy {
+impl Visit {
     pub async fn identify<'a>(
-        self: &Arc<Self>,
+        &self,
         credential: &Credential<'_>,
         target: &Target<'_>,
         fetch: impl FnOnce() -> Fetch<'a>,
@@ -55,21 +55,26 @@ impl Proxy {
     }
 
     /// The route of a sandbox, for someone who has shown nothing.
-    pub async fn look_out(self: &Arc<Self>, sandbox: &str) -> Result<Arc<Route>, Denial> {
+    pub async fn look_out(&self, sandbox: &str) -> Result<Arc<Route>, Denial> {
         Ok(self.enter_for(Key::Nobody, sandbox, LOOKOUT).await?.route)
     }
 
-    async fn enter_public(self: &Arc<Self>, target: &Target<'_>) -> Result<Caller, Denial> {
-        if !self.look_out(&target.sandbox).await?.exposure.is_public(&self.node.trust().rules.policy, target.purpose) {
+    async fn enter_public(&self, target: &Target<'_>) -> Result<Caller, Denial> {
+        if !self
+            .look_out(&target.sandbox)
+            .await?
+            .exposure
+            .is_public(&self.core.proxy.node.trust().rules.policy, target.purpose)
+        {
             return Err(Reason::NoCredential.into());
         }
         self.enter(Key::Nobody, target).await
     }
 
     /// Checked in full here, since a link is redirected, and a cookie passed over, before anything is sent.
-    async fn enter_as_browser(self: &Arc<Self>, token: &str, target: &Target<'_>) -> Result<Caller, Denial> {
+    async fn enter_as_browser(&self, token: &str, target: &Target<'_>) -> Result<Caller, Denial> {
         let caller = self.enter(Key::Presented(token), target).await?;
-        match caller.entry.sustain(&self.node.trust()) {
+        match caller.entry.sustain(&self.core.proxy.node.trust()) {
             Err(Lapse::Rejected(rejection)) => Err(Denial::Rejected(rejection)),
             _ if caller.entry.token.get().is_some_and(|token| !token.is_for_one_port) => Err(Reason::WideLink.into()),
             _ => Ok(caller),
@@ -77,12 +82,7 @@ impl Proxy {
     }
 
     /// A browser sends its cookie unasked, so one that is no good must not shut it out of a public port.
-    async fn enter_by_cookie(
-        self: &Arc<Self>,
-        token: &str,
-        target: &Target<'_>,
-        fetch: Fetch<'_>,
-    ) -> Result<Caller, Denial> {
+    async fn enter_by_cookie(&self, token: &str, target: &Target<'_>, fetch: Fetch<'_>) -> Result<Caller, Denial> {
         let denial = match self.enter_as_browser(token, target).await {
             Ok(caller) if caller.route.exposure.honours_cookie(fetch) => return Ok(caller),
             Ok(_) => Reason::Origin.into(),
@@ -92,7 +92,7 @@ impl Proxy {
     }
 
     /// On a port that allows only `h2c`, that is what a plain request is.
-    async fn enter(self: &Arc<Self>, key: Key<'_>, target: &Target<'_>) -> Result<Caller, Denial> {
+    async fn enter(&self, key: Key<'_>, target: &Target<'_>) -> Result<Caller, Denial> {
         let sandbox = &*target.sandbox;
         let Purpose::ServicePort { port, protocol: Protocol::Http } = target.purpose else {
             return Box::pin(self.enter_for(key, sandbox, target.purpose)).await;
@@ -112,21 +112,37 @@ impl Proxy {
         }
     }
 
-    async fn enter_for(self: &Arc<Self>, key: Key<'_>, sandbox: &str, purpose: Purpose) -> Result<Caller, Denial> {
-        let entry = match self.grants.find(&key.digest(sandbox), sandbox, purpose) {
-            Some(entry) => entry,
-            None => Box::pin(self.enrol(key, sandbox, purpose)).await?,
+    async fn enter_for(&self, key: Key<'_>, sandbox: &str, purpose: Purpose) -> Result<Caller, Denial> {
+        let (entry, waited) = match self.core.proxy.grants.find(&key.digest(sandbox), sandbox, purpose) {
+            Some(entry) if !entry.is_unknown() => (entry, false),
+            found => (Box::pin(self.enquire(found, key, sandbox, purpose)).await?, true),
         };
-        let waited = matches!(**entry.standing.load(), Standing::Unknown);
-        if waited {
-            Box::pin(entry.resolve(Want::Renewal)).await;
-        }
         let route = match &**entry.standing.load() {
             Standing::Granted(_) => entry.sandbox.route().clone(),
             Standing::Denied(rejection) => return Err(Denial::Rejected(*rejection)),
+            Standing::Overdrawn(overdrawn) => return Err(Refusal::from(*overdrawn).into()),
             Standing::Unknown => None,
         };
         Ok(Caller { route: route.ok_or_else(Refusal::control_unreachable)?, entry, waited })
+    }
+
+    /// Has control asked about a credential, unless that is under way, and waits for its answer.
+    async fn enquire(
+        &self,
+        found: Option<Arc<Entry>>,
+        key: Key<'_>,
+        sandbox: &str,
+        purpose: Purpose,
+    ) -> Result<Arc<Entry>, Denial> {
+        let _turn = self.conduct.turn_to_check().await?;
+        let entry = match found {
+            Some(entry) => entry,
+            None => self.core.proxy.enrol(key, sandbox, purpose).await?,
+        };
+        if entry.is_unknown() {
+            entry.resolve(Want::Renewal).await;
+        }
+        Ok(entry)
     }
 
     /// The token that signed a file's URL, and its sandbox. Only control can tell, since only it can make the token again.
@@ -137,9 +153,10 @@ impl Proxy {
         query: Query,
     ) -> Result<(Digest, SandboxId), Refusal> {
         let request = SignedUrl { sandbox: sandbox.and_then(|id| id.parse().ok()), access: operation.access(), query };
+        let _turn = self.conduct.turn_to_check().await?;
         let asking = timeout(FIRST_CALL_LIMIT, async {
-            let _turn = self.grants.first_calls.acquire().await;
-            self.node.call::<Option<UrlSigner>>(path::SIGNER, &request).await.ok()
+            let _turn = self.core.proxy.grants.first_calls.acquire().await;
+            self.core.proxy.node.call::<Option<UrlSigner>>(path::SIGNER, &request).await.ok()
         });
         let signer = asking.await.ok().flatten().ok_or_else(Refusal::control_unreachable)?;
         let wrong = Refusal::new(Code::Unauthorized, "url_signature", "the URL's signature is wrong or has expired");

@@ -24,6 +24,24 @@ pub enum Fault {
     NotHttp,
 }
 
+/// A stream, or a fuzzer's bytes.
+pub trait Arrivals {
+    /// Empty if nothing more has come.
+    fn take_next(&mut self) -> Bytes;
+
+    fn ending(&self) -> Option<Ending>;
+}
+
+impl Arrivals for Stream {
+    fn take_next(&mut self) -> Bytes {
+        self.take(self.front().len())
+    }
+
+    fn ending(&self) -> Option<Ending> {
+        self.peer_end()
+    }
+}
+
 pub struct Decoder {
     /// Taken from the stream, and not yet decoded.
     unread: Bytes,
@@ -60,7 +78,7 @@ impl Decoder {
     }
 
     /// Passes over informational responses, other than 101.
-    pub fn head(&mut self, stream: &mut Stream, answers_head: bool) -> Poll<Result<Response<()>, Fault>> {
+    pub fn head(&mut self, stream: &mut impl Arrivals, answers_head: bool) -> Poll<Result<Response<()>, Fault>> {
         loop {
             let section = ready!(self.section(stream, Until::EmptyLine))?;
             if section.trim_ascii().is_empty() {
@@ -80,7 +98,7 @@ impl Decoder {
     }
 
     /// The next of the body, or `None` at its end.
-    pub fn frame(&mut self, stream: &mut Stream) -> Poll<Result<Option<Frame<Bytes>>, Fault>> {
+    pub fn frame(&mut self, stream: &mut impl Arrivals) -> Poll<Result<Option<Frame<Bytes>>, Fault>> {
         let data = |bytes| Poll::Ready(Ok(Some(Frame::data(bytes))));
         loop {
             self.framing = match self.framing {
@@ -94,7 +112,7 @@ impl Decoder {
                 }
                 Framing::UntilEof => match ready!(fill(&mut self.unread, stream)) {
                     Ok(()) => return data(std::mem::take(&mut self.unread)),
-                    Err(_) if stream.peer_end() == Some(Ending::Eof) => Framing::Length(0),
+                    Err(_) if stream.ending() == Some(Ending::Eof) => Framing::Length(0),
                     Err(fault) => return Poll::Ready(Err(fault)),
                 },
                 Framing::ChunkSize => {
@@ -145,7 +163,7 @@ impl Decoder {
     }
 
     /// Each byte is looked at once, however the app cuts them up.
-    fn section(&mut self, stream: &mut Stream, until: Until) -> Poll<Result<Bytes, Fault>> {
+    fn section(&mut self, stream: &mut impl Arrivals, until: Until) -> Poll<Result<Bytes, Fault>> {
         loop {
             ready!(fill(&mut self.unread, stream))?;
             let has_text = |bytes: &[u8]| bytes.iter().any(|byte| *byte != b'\r');
@@ -177,11 +195,11 @@ impl Decoder {
 }
 
 /// Ready when `unread` holds something.
-fn fill(unread: &mut Bytes, stream: &mut Stream) -> Poll<Result<(), Fault>> {
+fn fill(unread: &mut Bytes, stream: &mut impl Arrivals) -> Poll<Result<(), Fault>> {
     if unread.is_empty() {
-        *unread = stream.take(stream.front().len());
+        *unread = stream.take_next();
     }
-    match stream.peer_end() {
+    match stream.ending() {
         _ if !unread.is_empty() => Poll::Ready(Ok(())),
         None | Some(Ending::Park) => Poll::Pending,
         Some(Ending::Eof | Ending::Close | Ending::Abort) => Poll::Ready(Err(Fault::Lost)),

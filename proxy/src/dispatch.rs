@@ -8,65 +8,85 @@ use hatchway_api::guest::files::Query;
 use hatchway_api::{Code, headers};
 use hatchway_policy::exposure::{AppHost, OwnOrigin};
 use hatchway_policy::{Protocol, Purpose};
-use http::header::{CONNECTION, ORIGIN};
+use hatchway_tunnel::CHUNK;
+use http::header::{CONNECTION, ORIGIN, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
-use http::{HeaderValue, Request, Response, Version};
-use http_body::Body;
+use http::{HeaderValue, Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
+use crate::accept::STREAM_WINDOW;
 use crate::body::ResponseBody;
 use crate::browser::{self, Outlook};
 use crate::caller::Caller;
 use crate::credential::Credential;
 use crate::errand::{Answered, Errand, Exchange};
+use crate::inflow::{self, Inflow};
 use crate::receipt::Receipt;
 use crate::refusal::{Form, Refusal};
 use crate::rewrite::Onward;
 use crate::switch::Switch;
 use crate::target::{self, Target};
 use crate::upload::Upload;
-use crate::visit::Serving;
-use crate::{Proxy, forward, h2c, lifecycle, reattach};
+use crate::visit::Visit;
+use crate::{forward, h2c, lifecycle, reattach};
 
-pub async fn respond(request: Request<Incoming>, serving: Serving) -> Response<ResponseBody> {
-    let mut receipt = Receipt::new(&request, &serving.core().proxy);
-    let is_http1 = request.version() < Version::HTTP_2;
-    let mut response = match answer(request, &serving, &mut receipt).await {
-        Ok(answered) => receipt.answered(answered, serving),
-        Err(refusal) => Box::pin(receipt.refused(refusal, serving)).await,
-    };
-    if is_http1 && response.body().serving.core().proxy.leaving.load(Relaxed) {
-        // A 101 has its own.
-        response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+pub fn respond(request: Request<Incoming>, visit: &Arc<Visit>) -> impl Future<Output = Response<ResponseBody>> + use<> {
+    let started = Instant::now();
+    let (mut receipt, mut serving) = (Receipt::new(&request, &visit.core.proxy, started), visit.serve(started));
+    async move {
+        let is_http1 = request.version() < Version::HTTP_2;
+        // What a client sends behind a WebSocket's request is no request, even if the WebSocket is refused.
+        let mut is_last = !request.extensions().is_empty() && target::lists(request.headers(), &UPGRADE, "websocket");
+        let mut response = match answer(request, &serving.visit, &mut receipt).await {
+            Ok(answered) => {
+                serving.is_fruitless = receipt.purpose.is_none() && answered.response.status().is_client_error();
+                receipt.answered(answered, serving)
+            }
+            Err(refusal) => {
+                serving.is_fruitless = refusal.status.is_client_error();
+                is_last |= refusal.reason.starts_with("max_connections");
+                Box::pin(receipt.refused(refusal, serving)).await
+            }
+        };
+        if is_http1 && (is_last || response.body().serving.core().proxy.leaving.load(Relaxed)) {
+            // A 101 has its own.
+            response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+        }
+        response
     }
-    response
 }
 
-async fn answer(request: Request<Incoming>, serving: &Serving, receipt: &mut Receipt) -> Result<Answered, Refusal> {
+async fn answer(request: Request<Incoming>, visit: &Arc<Visit>, receipt: &mut Receipt) -> Result<Answered, Refusal> {
     let (mut head, body) = request.into_parts();
-    let (core, upgrade) = (serving.core(), head.extensions.remove::<OnUpgrade>());
+    let (core, client, upgrade) = (&visit.core, &visit.client, head.extensions.remove::<OnUpgrade>());
+    check_form(&head, visit)?;
+    let window = if head.version == Version::HTTP_2 { STREAM_WINDOW } else { 2 * CHUNK };
+    let mut body = Inflow::new(body, window, Some(visit));
     let (proxy, host) = (&core.proxy, target::host(&head)?);
     if target::is_api(host, &proxy.settings.domain) {
         receipt.form = Form::E2b;
-        return Box::pin(lifecycle::pass_on(proxy, &head, body)).await;
+        let answered = Box::pin(lifecycle::pass_on(proxy, &head, body)).await?;
+        // The call has been made, so it is answered even if there is no room to keep the connection.
+        _ = answered.response.status().is_success().then(|| visit.place.make_known());
+        return Ok(answered);
     }
-    let own = OwnOrigin { host, is_plain: serving.client().is_plain };
+    let own = OwnOrigin { host, is_plain: client.is_plain };
     let (target, credential) = match Target::of(&head, host, &proxy.settings.domain)? {
         Some(target) => {
             receipt.aim(&target, head.headers.get(ORIGIN));
             match Credential::of(&head, &target)? {
-                Credential::None if target.operation.is_some() => Box::pin(signed(proxy, &head, Some(target))).await?,
+                Credential::None if target.operation.is_some() => Box::pin(signed(visit, &head, Some(target))).await?,
                 credential => (target, credential),
             }
         }
-        None if serving.client().is_local => Box::pin(signed(proxy, &head, None)).await?,
+        None if client.is_local => Box::pin(signed(visit, &head, None)).await?,
         None => return Err(target::UNADDRESSED),
     };
     if matches!(credential, Credential::None)
         && browser::is_preflight(&head)
-        && let Ok(route) = Box::pin(proxy.look_out(&target.sandbox)).await
+        && let Ok(route) = Box::pin(visit.look_out(&target.sandbox)).await
         && !route.exposure.is_public(&proxy.node.trust().rules.policy, target.purpose)
         && let Some(allowed) = browser::preflight(&head, &route)
     {
@@ -76,9 +96,11 @@ async fn answer(request: Request<Incoming>, serving: &Serving, receipt: &mut Rec
         return Err(Refusal::new(Code::Forbidden, "operation", "there is no such control operation"));
     }
 
-    let Caller { entry, route, waited } = proxy.identify(&credential, &target, || browser::fetch(&head, own)).await?;
+    let Caller { entry, route, waited } = visit.identify(&credential, &target, || browser::fetch(&head, own)).await?;
     let (purpose, navigation) = (entry.purpose, browser::is_navigation(&head, receipt.form));
     (receipt.purpose, receipt.entry) = (Some(purpose), Some(entry.clone()));
+    visit.place.make_known()?;
+    body.iter_mut().try_for_each(|body| body.charge_to(entry.sandbox.account()))?;
     if let (Credential::Link(token), true) = (&credential, navigation) {
         return browser::redeem(&head, host, token).map(Into::into);
     }
@@ -87,18 +109,18 @@ async fn answer(request: Request<Incoming>, serving: &Serving, receipt: &mut Rec
     receipt.outlook = Some(Outlook {
         is_guarded: matches!(credential, Credential::Link(_) | Credential::Cookie(_))
             && !route.exposure.is_public(&proxy.node.trust().rules.policy, purpose),
-        localhost: local_port.map(|port| (port, format!("{}://{host}", serving.client().scheme(&head.headers)))),
+        localhost: local_port.map(|port| (port, format!("{}://{host}", client.scheme(&head.headers)))),
         route,
     });
-    let onward = Onward { head: &head, own, client: serving.client(), purpose, localhost: localhost.as_deref() };
+    let onward = Onward { head: &head, own, client: client, purpose, localhost: localhost.as_deref() };
     let mut errand = Errand::new(core, entry, navigation, if waited { Instant::now() } else { receipt.started });
 
-    if body.size_hint().exact() != Some(0) && target::is_websocket(&head) {
+    if body.is_some() && target::is_websocket(&head) {
         return Err(Refusal::bad_request("a WebSocket's request may not have a body"));
     }
     let upload = match (purpose, target.operation) {
         (Purpose::ServicePort { protocol: Protocol::H2c, .. }, _) => {
-            return Box::pin(h2c::exchange(&mut errand, serving.h2c(), onward.http2()?, body)).await;
+            return Box::pin(h2c::exchange(&mut errand, &visit.h2c, onward.http2()?, body)).await;
         }
         (Purpose::ServicePort { protocol: Protocol::Tcp, .. }, _) => {
             return Box::pin(forward::open(&mut errand, Switch::of(&head, upgrade, headers::TCP_PROTOCOL)?)).await;
@@ -109,9 +131,11 @@ async fn answer(request: Request<Incoming>, serving: &Serving, receipt: &mut Rec
         }
         (_, Some(operation)) if operation.only_looks() => {
             errand.check(|_, _| ()).await?;
-            Box::pin(Upload::gathered(|length| onward.http1(Some(length)), body, proxy.settings.head_timeout)).await?
+            let body = Box::pin(inflow::gather(body, CHUNK, proxy.settings.head_timeout)).await;
+            let body = body.ok_or(Refusal::bad_request("the body is over 64 KiB, or did not arrive in time"))?;
+            Upload::whole(|length| onward.http1(length), body)
         }
-        _ => Upload::new(onward.http1(body.size_hint().exact()), body),
+        _ => Upload::new(|length| onward.http1(length), body),
     };
     let (only_looks, upgrade) =
         (target.operation.is_some_and(Operation::only_looks), upgrade.filter(|_| purpose.is_websocket()));
@@ -120,10 +144,24 @@ async fn answer(request: Request<Incoming>, serving: &Serving, receipt: &mut Rec
     errand.exchange(Exchange { method, upload, upgrade, only_looks }).await
 }
 
+/// What hyper lets pass.
+fn check_form(head: &Parts, visit: &Visit) -> Result<(), Refusal> {
+    if visit.is_ambiguous.load(Relaxed) && head.headers.contains_key(TRANSFER_ENCODING) {
+        return Err(Refusal::bad_request("the request has both Content-Length and Transfer-Encoding"));
+    }
+    let fields = || head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum::<usize>();
+    let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+    if head.version == Version::HTTP_2 && target + fields() > visit.core.proxy.settings.max_head as usize {
+        let refusal = Refusal::bad_request("the request's head is too large (--max-head)");
+        return Err(Refusal { status: StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, ..refusal });
+    }
+    Ok(())
+}
+
 /// For a request with no other credential. With no target too, control looks for the sandbox: an SDK that is given one
 /// URL for all of them leaves it out.
 async fn signed<'a>(
-    proxy: &Arc<Proxy>,
+    visit: &Visit,
     head: &'a Parts,
     target: Option<Target<'a>>,
 ) -> Result<(Target<'a>, Credential<'a>), Refusal> {
@@ -133,6 +171,6 @@ async fn signed<'a>(
     else {
         return Ok((target.ok_or(target::UNADDRESSED)?, Credential::None));
     };
-    let (token, sandbox) = proxy.signer(target.as_ref().map(|target| &*target.sandbox), operation, query).await?;
+    let (token, sandbox) = visit.signer(target.as_ref().map(|target| &*target.sandbox), operation, query).await?;
     Ok((Target::control(sandbox.to_string().into(), Some(operation)), Credential::Signed(token)))
 }

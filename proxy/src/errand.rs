@@ -114,6 +114,7 @@ impl<'a> Errand<'a> {
             upload = match (unanswered, spare) {
                 (Unanswered::Unsent(upload), _) if reused || tries.may_reconnect() => upload,
                 (Unanswered::Unsent(_), _) => return Err(Refusal::closed_early()),
+                (Unanswered::Cut(cut), _) => return Err(cut.into()),
                 (Unanswered::TimedOut, _) => return Err(Refusal::timed_out()),
                 (Unanswered::Lost, Some(spare))
                     if tries.may_replay(if only_looks { "GET" } else { method.as_str() }, has_body) =>

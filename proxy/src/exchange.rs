@@ -17,9 +17,10 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use crate::decode::{Decoder, Fault};
 use crate::grants::Entry;
+use crate::inflow::Cut;
 use crate::journey::Opened;
 use crate::tether::{Tether, Use};
-use crate::upload::{Cut, Upload};
+use crate::upload::Upload;
 use crate::{Core, upgrade};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -49,6 +50,7 @@ struct State {
     /// When the exchange began, its upload ended, or its response began.
     since: Instant,
     timed_out: bool,
+    cut: Option<Cut>,
     /// It takes no further request. From then on its task must hear of every change.
     closing: bool,
     task: Option<Waker>,
@@ -69,6 +71,8 @@ pub enum Unanswered {
     /// Not a byte of it went.
     Unsent(Upload),
     TimedOut,
+    /// Its own body failed.
+    Cut(Cut),
     Lost,
 }
 
@@ -76,9 +80,9 @@ impl Tunnel {
     pub fn start(core: &Arc<Core>, entry: &Entry, opened: Opened) -> Self {
         let capability = opened.capability.clone();
         let (tether, stream) = Tether::new(core.clone(), entry.sandbox.clone(), opened);
-        let (user, upload, sent_before, timed_out, closing, task, reader) = Default::default();
+        let (user, upload, sent_before, timed_out, cut, closing, task, reader) = Default::default();
         let (stream, response, since) = (Some(stream), Progress::Complete, Instant::now());
-        let state = State { stream, user, upload, sent_before, response, since, timed_out, closing, task, reader };
+        let state = State { stream, user, upload, sent_before, response, since, timed_out, cut, closing, task, reader };
         let generation = capability.claims().execution.generation.into();
         let shared = Arc::new(Shared { capability, generation, state: state.into() });
         tokio::spawn(Task { tether, shared: shared.clone(), uploaded: 0 }.run());
@@ -129,6 +133,9 @@ impl Tunnel {
 
     pub fn unanswered(self) -> Unanswered {
         let mut state = self.0.state.lock();
+        if let Some(cut) = state.cut {
+            return Unanswered::Cut(cut);
+        }
         match state.stream.as_ref().map(Stream::counts) {
             _ if state.timed_out => Unanswered::TimedOut,
             Some((sent, _)) if sent == state.sent_before => Unanswered::Unsent(std::mem::take(&mut state.upload)),
@@ -225,7 +232,10 @@ impl Task {
         let is_too_late = has_ended && stream.counts().0 == state.sent_before;
         if !state.upload.is_done() && !is_too_late && !matches!(state.response, Progress::Abandoned) {
             match state.upload.poll(stream, cx) {
-                Poll::Ready(Err(Cut)) => return Poll::Ready(Some(Ending::Abort)),
+                Poll::Ready(Err(cut)) => {
+                    state.cut = Some(cut);
+                    return Poll::Ready(Some(Ending::Abort));
+                }
                 Poll::Ready(Ok(())) => state.since = Instant::now(),
                 Poll::Pending => {}
             }

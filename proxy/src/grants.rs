@@ -12,6 +12,7 @@ use hatchway_node::Trust;
 use hatchway_policy::grant::{Facts, Grant, Lapse, Obstacle, Pass};
 use hatchway_policy::route::Route;
 use hatchway_policy::{Purpose, Reason, Rejection, SandboxId, Signed, Time};
+use hatchway_tunnel::memory::{Charge, Overdrawn};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, watch};
 
@@ -135,6 +136,7 @@ impl Proxy {
             sandbox: self.sandboxes.watch(&id),
             is_nobodys: matches!(key, Key::Nobody),
             token: OnceLock::new(),
+            charge: OnceLock::new(),
             standing: ArcSwap::from_pointee(Standing::Unknown),
             revoked: false.into(),
             used: false.into(),
@@ -181,6 +183,7 @@ pub struct Entry {
     pub sandbox: Arc<Sandbox>,
     pub is_nobodys: bool,
     pub token: OnceLock<GrantedToken>,
+    pub charge: OnceLock<Charge>,
     pub standing: ArcSwap<Standing>,
     pub revoked: AtomicBool,
     /// Since it was last renewed.
@@ -196,6 +199,8 @@ pub enum Standing {
     Unknown,
     Granted(Grant),
     Denied(Rejection),
+    /// It was granted, and there is no room to keep that.
+    Overdrawn(Overdrawn),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -208,6 +213,10 @@ pub enum Want {
 impl Entry {
     fn is_for(&self, sandbox: &str, purpose: Purpose) -> bool {
         self.purpose == purpose && self.sandbox.id.as_str() == sandbox
+    }
+
+    pub fn is_unknown(&self) -> bool {
+        matches!(**self.standing.load(), Standing::Unknown)
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -254,7 +263,7 @@ impl Entry {
             _ if self.revoked.load(Ordering::Acquire) => Err(Reason::Token.into()),
             Standing::Denied(rejection) => Err(*rejection),
             Standing::Granted(grant) => Ok(route.map(|route| check(grant, facts(route)))),
-            Standing::Unknown => Ok(None),
+            Standing::Unknown | Standing::Overdrawn(_) => Ok(None),
         }
     }
 

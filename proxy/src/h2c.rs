@@ -7,10 +7,8 @@ use bytes::Bytes;
 use hatchway_policy::{Signed, Time};
 use hatchway_tunnel::{CHUNK, WINDOW};
 use http::{Request, Response};
-use http_body::Body;
 use http_body_util::BodyExt;
 use http_body_util::combinators::BoxBody;
-use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
@@ -19,15 +17,16 @@ use tokio::time::{Instant, timeout};
 use crate::body::Source;
 use crate::errand::{Answered, Errand};
 use crate::grants::Entry;
+use crate::inflow::{Cut, Inflow};
 use crate::metrics::HOT;
 use crate::refusal::Refusal;
-use crate::{pipe, rewrite};
+use crate::{accept, pipe, rewrite};
 
 const MOST_KEPT: usize = 64;
 /// The most response body that one connection can have waiting.
 const CONNECTION_WINDOW: u32 = 16 << 20;
 
-type Upload = BoxBody<Bytes, hyper::Error>;
+type Upload = BoxBody<Bytes, Cut>;
 
 /// One client's.
 #[derive(Default)]
@@ -84,16 +83,18 @@ pub async fn exchange(
     errand: &mut Errand<'_>,
     connections: &Connections,
     head: Request<()>,
-    body: Incoming,
+    body: Option<Box<Inflow>>,
 ) -> Result<Answered, Refusal> {
-    let has_body = !body.is_end_stream();
-    let body = body.map_frame(|mut frame| {
-        frame.trailers_mut().map(rewrite::request_trailers);
-        frame
+    let has_body = body.is_some();
+    let body = body.map(|body| {
+        body.map_frame(|mut frame| {
+            frame.trailers_mut().map(rewrite::request_trailers);
+            frame
+        })
     });
     // A call with a body may rightly be answered only when that ends, and gRPC brings its own deadline.
     let limit = if has_body { std::time::Duration::MAX } else { errand.core.proxy.settings.response_timeout };
-    let mut request = head.clone().map(|()| if has_body { body.boxed() } else { Upload::default() });
+    let mut request = head.clone().map(|()| body.map(BodyExt::boxed).unwrap_or_default());
     loop {
         let Connection { mut sender, capability } = connections.find(errand).await?;
         let sent_at = Instant::now();
@@ -104,7 +105,12 @@ pub async fn exchange(
                     HOT.first_byte.observe((at - sent_at).as_secs_f64());
                     rewrite::response(&mut head, false, capability.claims().execution.generation.into())?;
                     head.version = Default::default();
-                    return Ok(Answered { response: Response::from_parts(head, Source::Relayed(body)), at });
+                    let mut body = Inflow::new(body, WINDOW, None);
+                    body.iter_mut()
+                        .try_for_each(|body| body.charge_to(errand.journey.entry.sandbox.account()))
+                        .map_err(|_| Refusal::outcome_unknown())?;
+                    let source = body.map_or(Source::Whole(Bytes::new()), Source::Relayed);
+                    return Ok(Answered { response: Response::from_parts(head, source), at });
                 }
                 Err(failure) => failure,
             };
@@ -112,7 +118,7 @@ pub async fn exchange(
         request = match failure.take_message() {
             Some(unsent) if tries.may_reconnect() => unsent,
             Some(_) => return Err(Refusal::closed_early()),
-            None if is_garbled(failure.error()) => {
+            None if accept::breach(failure.error()).is_some() => {
                 return Err(Refusal::bad_response("the app does not speak HTTP/2 without TLS"));
             }
             None if tries.may_replay(head.method().as_str(), has_body) => head.clone().map(|()| Upload::default()),
@@ -120,9 +126,4 @@ pub async fn exchange(
         };
         errand.set_out_again();
     }
-}
-
-fn is_garbled(error: &hyper::Error) -> bool {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
-    cause.is_some_and(|cause| cause.is_library() && cause.is_go_away())
 }

@@ -10,6 +10,7 @@ use hatchway_policy::replay::{Next, Tries};
 use hatchway_policy::route::{Placement, Route, State, Waiting};
 use hatchway_policy::{Execution, Rejection, Signed, Time};
 use hatchway_tunnel::Broken;
+use hatchway_tunnel::memory::{self, Charge};
 use hatchway_tunnel::open::{GuestAnswer, Open, ProxyCall, Resume, TunnelId, Verdict};
 use hatchway_tunnel::stream::Wire;
 use tokio::time::{sleep, timeout};
@@ -53,6 +54,8 @@ pub struct Opened {
     pub seat: Seat,
     pub capability: Arc<Signed>,
     pub peer_backlog: usize,
+    /// Absent for a parked stream, which has its own.
+    pub charge: Option<Charge>,
 }
 
 enum Setback {
@@ -73,7 +76,7 @@ impl Journey {
     }
 
     pub async fn open(&mut self, core: &Core) -> Result<Opened, Refusal> {
-        let mut repairing = false;
+        let (mut repairing, charge) = (false, self.find_room(core)?);
         let opened = loop {
             let admitted = self
                 .entry
@@ -81,7 +84,7 @@ impl Journey {
             let step = match admitted {
                 Err(obstacle) => self.overcome(core, obstacle).await,
                 Ok((capability, placement)) => match self.attempt(core, capability, &placement).await {
-                    Ok(opened) => break Ok(opened),
+                    Ok(opened) => break Ok(Opened { charge, ..opened }),
                     Err(setback) => self.recover(core, setback, &placement, &mut repairing).await,
                 },
             };
@@ -93,6 +96,16 @@ impl Journey {
             metrics::repairs(if opened.is_ok() { "repaired" } else { "failed" }).inc();
         }
         opened
+    }
+
+    fn find_room(&self, core: &Core) -> Result<Option<Charge>, Refusal> {
+        let sandbox = &self.entry.sandbox;
+        if self.is_request() && sandbox.usage.in_progress() > core.proxy.crowd.most_known() as u64 / 2 {
+            let detail = "the sandbox has half of the connections that the proxy can take (--max-connections)";
+            return Err(Refusal::new(Code::OverLimit, "sandbox_connections", detail));
+        }
+        let is_new = !matches!(self.traveller, Traveller::Parked(_));
+        Ok(is_new.then(|| sandbox.account().charge(memory::TUNNEL)).transpose()?)
     }
 
     /// Returns when it is worth checking the request again.
@@ -127,7 +140,7 @@ impl Journey {
             let seat = core.workers.seat(&core.proxy, placement).await.map_err(|_| Setback::Transport)?;
             match seat.caller().open(&call).await {
                 Ok((Verdict::Admitted(GuestAnswer::Opened { backlog }), wire)) => {
-                    Ok(Opened { id: open.id, wire, seat, capability, peer_backlog: backlog })
+                    Ok(Opened { id: open.id, wire, seat, capability, peer_backlog: backlog, charge: None })
                 }
                 Ok((verdict, _)) => Err(Setback::Verdict(verdict)),
                 Err(broken) => {
@@ -182,7 +195,11 @@ impl Journey {
                 why.as_str(),
                 "the worker could not verify that it reaches this sandbox",
             ),
-            Verdict::OverLimit => refuse(Code::OverLimit, "max_tunnels", "the sandbox has too many connections open"),
+            Verdict::OverLimit => refuse(
+                Code::OverLimit,
+                "worker",
+                "the sandbox has too many connections or bytes waiting at its worker (--max-tunnels, --sandbox-memory)",
+            ),
             Verdict::Admitted(GuestAnswer::PortClosed) => {
                 refuse(Code::PortClosed, "port_closed", "nothing listens on this port in the sandbox yet")
             }

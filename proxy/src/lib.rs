@@ -11,6 +11,8 @@ mod body;
 mod browser;
 mod caller;
 mod certificate;
+mod client_io;
+mod conduct;
 mod credential;
 mod decode;
 mod dispatch;
@@ -22,6 +24,7 @@ mod grants;
 mod h2c;
 mod handover;
 mod hold;
+mod inflow;
 mod journey;
 mod leaving;
 mod lifecycle;
@@ -51,6 +54,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use hatchway_node::crowd::Crowd;
+use hatchway_node::memory::{MemorySettings, Tenants};
 use hatchway_node::settings::duration;
 use hatchway_node::{Node, ReceiverSettings};
 use hatchway_policy::Time;
@@ -58,6 +63,17 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 pub use server::run;
+
+/// What reads bytes that a client or an app chose, for the fuzz targets.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::credential::Credential;
+    pub use crate::decode::{Arrivals, Decoder};
+    pub use crate::frames::Scanner;
+    pub use crate::rewrite::Onward;
+    pub use crate::target::{Target, host};
+    pub use crate::visit::Client;
+}
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
@@ -109,6 +125,9 @@ pub struct Settings {
     /// How long a request's head may take to arrive
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub head_timeout: Duration,
+    /// How long a request's body may take to bring each KiB, if it has stated its length
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
+    pub body_timeout: Duration,
     /// How long an app may take to begin its response, once it has the whole request
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
     pub response_timeout: Duration,
@@ -122,8 +141,19 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_held: usize,
     /// The most grants that are cached: one for each credential, port and protocol in use
-    #[arg(long, value_name = "N", default_value_t = 500_000)]
+    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
     pub max_grants: usize,
+    /// The most connections from clients. Fewer if the limit on descriptors demands it
+    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
+    pub max_connections: usize,
+    /// The most connections from one IPv4 address or IPv6 /64, other than a load balancer's
+    #[arg(long, value_name = "N", default_value_t = 65_536)]
+    pub max_connections_per_address: usize,
+    /// The most requests at once on one HTTP/2 connection
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_streams: u32,
+    #[command(flatten)]
+    pub memory: MemorySettings,
 }
 
 /// What all cores share.
@@ -132,6 +162,9 @@ struct Proxy {
     node: Arc<Node>,
     /// Where calls to control are made from, so that they never compete with requests.
     background: tokio::runtime::Handle,
+    crowd: Arc<Crowd>,
+    addresses: conduct::Addresses,
+    tenants: Tenants,
     grants: grants::Grants,
     sandboxes: sandboxes::Sandboxes,
     lifecycle: lifecycle::Lifecycle,

@@ -7,13 +7,11 @@ use hatchway_api::{Code, headers};
 use hatchway_client::Transport;
 use http::request::Parts;
 use http::{HeaderMap, Response};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
 
 use crate::Proxy;
 use crate::errand::Answered;
+use crate::inflow::{self, Inflow};
 use crate::refusal::Refusal;
 
 const MOST_CALLS: usize = 1024;
@@ -34,12 +32,9 @@ impl Lifecycle {
     }
 }
 
-pub async fn pass_on(proxy: &Proxy, head: &Parts, body: Incoming) -> Result<Answered, Refusal> {
+pub async fn pass_on(proxy: &Proxy, head: &Parts, body: Option<Box<Inflow>>) -> Result<Answered, Refusal> {
     let Lifecycle { control, calls } = &proxy.lifecycle;
-    let body = timeout(proxy.settings.head_timeout, Limited::new(body, LARGEST_BODY).collect())
-        .await
-        .ok()
-        .and_then(Result::ok);
+    let body = inflow::gather(body, LARGEST_BODY, proxy.settings.head_timeout).await;
     let body = body.ok_or(Refusal::bad_request("the body is over 128 KiB, or did not arrive in time"))?;
     let _turn = calls
         .try_acquire()
@@ -50,12 +45,7 @@ pub async fn pass_on(proxy: &Proxy, head: &Parts, body: Incoming) -> Result<Answ
     let call = async {
         let path = format!("{}{target}", path::E2B);
         let response = control
-            .send(
-                head.method.clone(),
-                &path,
-                HeaderMap::from_iter(passed.into_iter().flatten()),
-                body.to_bytes().into(),
-            )
+            .send(head.method.clone(), &path, HeaderMap::from_iter(passed.into_iter().flatten()), body.into())
             .await?;
         let mut answer = Response::new(Default::default());
         (*answer.status_mut(), *answer.headers_mut()) = (response.status(), response.headers().clone());

@@ -31,9 +31,9 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    pub fn new<B>(request: &Request<B>, proxy: &Proxy) -> Self {
+    pub fn new<B>(request: &Request<B>, proxy: &Proxy, started: Instant) -> Self {
         let logged = proxy.settings.access_log.then(|| Box::new((request.method().clone(), request.uri().clone())));
-        let (started, form) = (Instant::now(), Form::asked_for(request.headers()));
+        let form = Form::asked_for(request.headers());
         Self { started, form, purpose: None, entry: None, outlook: None, origin: None, logged }
     }
 
@@ -64,7 +64,7 @@ impl Receipt {
         if let Some((origin, sandbox)) = &self.origin {
             let route = match &self.outlook {
                 Some(outlook) => Some(outlook.route.clone()),
-                None => serving.core().proxy.look_out(sandbox).await.ok(),
+                None => serving.visit.look_out(sandbox).await.ok(),
             };
             route.map(|route| browser::share(response.headers_mut(), origin, &route));
         }

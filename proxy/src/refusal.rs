@@ -2,7 +2,9 @@
 
 use bytes::Bytes;
 use hatchway_api::{Code, Problem};
+use hatchway_node::crowd::Full;
 use hatchway_policy::Rejection;
+use hatchway_tunnel::memory::Overdrawn;
 use http::header::ACCEPT;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
@@ -68,6 +70,9 @@ impl Refusal {
         let Self { code, status, reason, detail } = self;
         let problem = Problem::new(code, detail).with_status(status);
         hatchway_node::limited!(info, request_id = problem.request_id, %code, reason, sandbox, "refused a request");
+        if code == Code::OverLimit {
+            hatchway_node::metrics::limit_reached(reason);
+        }
         match form {
             Form::Json => problem.response(),
             Form::Page => problem.response_as("text/html; charset=utf-8", page(&problem).into()),
@@ -84,6 +89,23 @@ impl Refusal {
             .e2b_response(),
             Form::Grpc => grpc(problem),
         }
+    }
+}
+
+impl From<Overdrawn> for Refusal {
+    fn from(overdrawn: Overdrawn) -> Self {
+        let detail = match overdrawn {
+            Overdrawn::Sandbox => "too many bytes are waiting to or from the sandbox (--sandbox-memory)",
+            Overdrawn::Tenant => "too many bytes are waiting to or from the tenant's sandboxes (--tenant-memory)",
+        };
+        Self::new(Code::OverLimit, overdrawn.limit(), detail)
+    }
+}
+
+impl From<Full> for Refusal {
+    fn from(Full(limit): Full) -> Self {
+        let detail = "too many connections are in use (--max-connections, --max-connections-per-address)";
+        Self::new(Code::OverLimit, limit, detail)
     }
 }
 

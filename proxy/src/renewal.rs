@@ -20,6 +20,8 @@ use crate::grants::{Entry, Standing, Want};
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// A token is looked up once more this long before it expires, in case the feed did not bring its extension.
 const LAST_CALL: Duration = Duration::from_secs(2);
+/// What a grant is charged, so that no tenant can fill the cache.
+const GRANT_MEMORY: usize = 8 * 1024;
 pub const FIRST_CALL_LIMIT: Duration = Duration::from_secs(5);
 
 pub async fn keep(proxy: Arc<Proxy>, entry: Arc<Entry>, answer: watch::Sender<Option<bool>>) {
@@ -33,7 +35,7 @@ pub async fn keep(proxy: Arc<Proxy>, entry: Arc<Entry>, answer: watch::Sender<Op
     loop {
         let grant = match &**entry.standing.load() {
             Standing::Granted(grant) => Some(grant.clone()),
-            Standing::Unknown | Standing::Denied(_) => None,
+            Standing::Unknown | Standing::Denied(_) | Standing::Overdrawn(_) => None,
         };
         let Some(grant) = grant else { break };
         *entry.wanted.lock() = None;
@@ -101,6 +103,14 @@ async fn fetch(proxy: &Proxy, entry: &Entry, want: Want) -> bool {
         (Standing::Granted(fresh), Standing::Granted(held)) if want == Want::Repair => {
             Standing::Granted(held.repaired(fresh))
         }
+        (Standing::Granted(fresh), Standing::Unknown) => {
+            let account = || proxy.tenants.account(&fresh.sandbox.tenant, proxy.settings.memory);
+            match entry.sandbox.account.get_or_init(account).charge(GRANT_MEMORY).map(|charge| entry.charge.set(charge))
+            {
+                Ok(_) => Standing::Granted(fresh),
+                Err(overdrawn) => Standing::Overdrawn(overdrawn),
+            }
+        }
         (fresh, held) => {
             if matches!(held, Standing::Granted(_)) {
                 entry.used.store(false, Ordering::Relaxed);
@@ -128,8 +138,8 @@ async fn ask(proxy: &Proxy, entry: &Entry, authorised: Time) -> Result<Standing,
             authorised,
         }));
     }
-    let request =
-        GrantRequest { token: (!entry.is_nobodys).then_some(entry.credential), sandbox, purpose: entry.purpose };
+    let (token, first) = ((!entry.is_nobodys).then_some(entry.credential), entry.charge.get().is_none());
+    let request = GrantRequest { token, sandbox, purpose: entry.purpose, first };
     let granted = match proxy.node.call(path::GRANT, &request).await? {
         GrantAnswer::Granted(granted) => *granted,
         GrantAnswer::Denied(reason) => return Ok(Standing::Denied(reason.into())),

@@ -1,11 +1,12 @@
 //! The newest route that the proxy has heard of, for each sandbox that it has a grant for.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use arc_swap::{ArcSwapOption, Guard};
 use hatchway_policy::SandboxId;
 use hatchway_policy::route::Route;
+use hatchway_tunnel::memory::Account;
 use hatchway_tunnel::signal::{Listener, Signal};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -21,8 +22,8 @@ impl Sandboxes {
     pub fn watch(&self, id: &SandboxId) -> Arc<Sandbox> {
         let mut all = self.0.lock();
         all.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (route, signal, changed, holding, usage) = Default::default();
-            let sandbox = Arc::new(Sandbox { id: id.clone(), route, signal, changed, holding, usage });
+            let (route, signal, changed, holding, usage, account) = Default::default();
+            let sandbox = Arc::new(Sandbox { id: id.clone(), route, signal, changed, holding, usage, account });
             all.insert(id.clone(), Arc::downgrade(&sandbox));
             sandbox
         })
@@ -51,12 +52,18 @@ pub struct Sandbox {
     changed: watch::Sender<()>,
     pub holding: Holding,
     pub usage: Usage,
+    /// Set with its first grant. An id never passes to another tenant.
+    pub account: OnceLock<Arc<Account>>,
 }
 
 impl Sandbox {
     /// Absent until control has answered for a good credential.
     pub fn route(&self) -> Guard<Option<Arc<Route>>> {
         self.route.load()
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        self.account.get().expect("a grant is stored after its account")
     }
 
     /// Takes it only if it is newer.

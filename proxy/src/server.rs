@@ -8,6 +8,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use hatchway_api::internal::Change;
 use hatchway_api::peer::ReceiverRole;
+use hatchway_node::crowd::Crowd;
 use hatchway_node::listen::{self, Listening};
 use hatchway_node::telemetry::Readiness;
 use hatchway_node::{Node, files, telemetry};
@@ -25,6 +26,9 @@ use crate::workers::Workers;
 use crate::{Core, Proxy, Settings, accept, activity, certificate, metrics};
 
 const LOCK: &str = "lock";
+const MOST_STRANGERS: usize = 32_768;
+/// What the kernel holds unsent for a client that is not reading. Left to itself it would take several megabytes.
+const MOST_UNSENT: u32 = 256 * 1024;
 /// A silent stream is never closed for its silence. This is how a dead client is found.
 const KEEP_ALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(6);
@@ -50,6 +54,7 @@ pub fn run(settings: Settings) -> Result<()> {
     }
     for (listener, _) in &listeners {
         SockRef::from(listener).set_tcp_keepalive(&KEEP_ALIVE)?;
+        SockRef::from(listener).set_tcp_notsent_lowat(MOST_UNSENT)?;
     }
     let readiness = Readiness::default();
     // The predecessor's listener is being asked, and this proxy's answers are as good as its own.
@@ -63,11 +68,15 @@ pub fn run(settings: Settings) -> Result<()> {
     let node = background.block_on(Node::start(&settings.receiver, ReceiverRole::Proxy, Some(address)))?;
     let lifecycle = Lifecycle::new(node.as_stranger(&settings.receiver)?);
     let threads = settings.threads.map_or_else(std::thread::available_parallelism, Ok)?;
-    let (grants, sandboxes, restarting, closed, leaving) = Default::default();
+    let crowd = Crowd::new(settings.max_connections, settings.max_connections_per_address, MOST_STRANGERS);
+    let (addresses, tenants, grants, sandboxes, restarting, closed, leaving) = Default::default();
     let proxy = Arc::new(Proxy {
         settings,
         node,
         background: background.handle().clone(),
+        crowd,
+        addresses,
+        tenants,
         grants,
         sandboxes,
         lifecycle,

@@ -19,11 +19,11 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role};
 
 use crate::Core;
+use crate::client_io::{ClientIo, linger};
 use crate::errand::Answered;
 use crate::grants::Entry;
 use crate::refusal::Refusal;
 use crate::target::{is_websocket, lists};
-use crate::visit::{ClientIo, linger};
 
 /// How long a client is given to take what was sent before its stream ended.
 const LAST_BYTES_LIMIT: Duration = Duration::from_secs(60);

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hatchway_api::now;
-use hatchway_node::metrics::ByteMeter;
+use hatchway_node::metrics::{ByteMeter, note_overdraft};
 use hatchway_policy::grant::Lapse;
 use hatchway_policy::{Execution, Signed};
 use hatchway_tunnel::open::{Drain, Resume};
@@ -64,7 +64,7 @@ impl Tether {
             outdated: false,
             meter: ByteMeter::default(),
         };
-        (tether, Stream::new(opened.id, opened.wire))
+        (tether, Stream::charged(opened.id, opened.wire, opened.charge.expect("only a resumption has no charge")))
     }
 
     /// Whether its tunnel may take no further request.
@@ -86,7 +86,8 @@ impl Tether {
             self.heard = heard;
             self.outdated |= heard.drain.is_some() || heard.attempt.is_some_and(|it| it != self.execution().attempt);
         }
-        if stream.pump(cx).is_ok() && (self.heard.drain.is_some() || stream.peer_end() == Some(Ending::Park)) {
+        let pumped = stream.pump(cx).inspect_err(|broken| note_overdraft(broken, &self.sandbox.id));
+        if pumped.is_ok() && (self.heard.drain.is_some() || stream.peer_end() == Some(Ending::Park)) {
             self.drain(stream, cx, using);
         }
         Ok(())

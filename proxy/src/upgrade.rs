@@ -16,11 +16,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use crate::body::OpenStream;
+use crate::client_io::{ClientIo, linger};
 use crate::exchange::close;
 use crate::frames::{Scanned, Scanner};
 use crate::grants::Entry;
 use crate::tether::{Tether, Use};
-use crate::visit::{ClientIo, linger};
 
 const SERVICE_RESTART: u16 = 1012;
 const POLICY_VIOLATION: u16 = 1008;

@@ -1,77 +1,81 @@
-//! One client's connection: its socket, and how far it has got with its requests.
+//! One client's connection: who it is, and how far it has got with its requests.
 
-use std::io::{self, IoSlice, Write};
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use bytes::{Buf, Bytes};
 use hatchway_api::headers;
-use hatchway_tunnel::socket::Socket;
-use http::{HeaderMap, StatusCode};
+use hatchway_node::crowd::Place;
+use http::HeaderMap;
 use ipnet::IpNet;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_rustls::server::TlsStream;
-use tokio_util::either::Either;
+use tokio::time::Instant;
 
-use crate::metrics::{self, CONNECTIONS, Counted};
-use crate::refusal::{Form, Refusal};
+use crate::conduct::Conduct;
+use crate::metrics::{CONNECTIONS, Counted};
 use crate::{Core, h2c};
-
-const LINGER_LIMIT: Duration = Duration::from_secs(2);
-
-pub type Transport = Either<Socket, Box<TlsStream<Socket>>>;
 
 pub struct Visit {
     pub core: Arc<Core>,
-    client: Client,
-    h2c: h2c::Connections,
-    begun: AtomicU64,
-    ended: AtomicU64,
+    pub client: Client,
+    pub place: Place,
+    pub conduct: Conduct,
+    pub h2c: h2c::Connections,
+    pub unread: Unread,
     /// Bytes have come since the last response, and have not made a whole head yet.
-    in_head: AtomicBool,
+    pub in_head: AtomicBool,
+    /// That head states its body's length in both ways.
+    pub is_ambiguous: AtomicBool,
     /// A response has been asked of the proxy, and not all of it has been written.
-    answering: AtomicBool,
+    pub answering: AtomicBool,
     _open: Counted,
 }
 
 impl Visit {
-    pub fn new(core: Arc<Core>, address: IpAddr, is_plain: bool) -> Arc<Self> {
+    pub fn new(core: Arc<Core>, place: Place, address: IpAddr, is_plain: bool) -> Arc<Self> {
         let address = address.to_canonical();
         let is_load_balancer = core.proxy.settings.is_load_balancer(address);
         let is_local = address.is_loopback() && !is_load_balancer;
         let client = Client { address: address.to_string(), is_plain, is_load_balancer, is_local };
-        let (h2c, begun, ended, answering) = Default::default();
-        Arc::new(Self {
-            core,
-            client,
-            h2c,
-            begun,
-            ended,
-            in_head: true.into(),
-            answering,
-            _open: Counted::new(&CONNECTIONS),
-        })
+        let own_address = (!is_load_balancer).then_some(address).inspect(|address| place.comes_from(*address));
+        let conduct = core.proxy.addresses.conduct(own_address);
+        let (h2c, unread, is_ambiguous, answering) = Default::default();
+        let (in_head, _open) = (true.into(), Counted::new(&CONNECTIONS));
+        Arc::new(Self { core, client, place, conduct, h2c, unread, in_head, is_ambiguous, answering, _open })
     }
 
-    pub fn serve(self: &Arc<Self>) -> Serving {
-        self.begun.fetch_add(1, Relaxed);
+    pub fn serve(self: &Arc<Self>, now: Instant) -> Serving {
+        self.place.begin(now);
         self.core.serving.fetch_add(1, Relaxed);
         self.in_head.store(false, Relaxed);
         self.answering.store(true, Relaxed);
-        Serving(self.clone())
+        Serving { visit: self.clone(), is_fruitless: true }
+    }
+}
+
+/// What a connection has sent while a body of its was stalled, and has not been taken as a body since. A frame that
+/// waits keeps alive the whole buffer that it was read into, so this, and not the frames' own size, is what they hold.
+#[derive(Default)]
+pub struct Unread {
+    stalled: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+impl Unread {
+    pub fn stall(&self, is_stalled: bool) {
+        if is_stalled {
+            self.stalled.fetch_add(1, Relaxed);
+        } else if self.stalled.fetch_sub(1, Relaxed) == 1 {
+            self.bytes.store(0, Relaxed);
+        }
     }
 
-    /// How many requests it has made, if all have been answered.
-    pub fn at_rest(&self) -> Option<u64> {
-        Some(self.ended.load(Relaxed)).filter(|ended| *ended == self.begun.load(Relaxed))
+    /// Gives the sum.
+    pub fn read(&self, count: usize) -> usize {
+        if self.stalled.load(Relaxed) == 0 { 0 } else { self.bytes.fetch_add(count, Relaxed) + count }
     }
 
-    pub fn is_in_head(&self) -> bool {
-        self.in_head.load(Relaxed)
+    pub fn taken(&self, count: usize) {
+        self.bytes.store(self.bytes.load(Relaxed).saturating_sub(count), Relaxed);
     }
 }
 
@@ -108,122 +112,23 @@ pub fn parse_network(text: &str) -> Result<IpNet, &'static str> {
 }
 
 /// Held from a request's head to the end of its response.
-pub struct Serving(Arc<Visit>);
+pub struct Serving {
+    pub visit: Arc<Visit>,
+    /// True of one that is abandoned before its answer, or refused through its own fault.
+    pub is_fruitless: bool,
+}
 
 impl Serving {
     pub fn core(&self) -> &Arc<Core> {
-        &self.0.core
-    }
-
-    pub fn client(&self) -> &Client {
-        &self.0.client
-    }
-
-    pub fn h2c(&self) -> &h2c::Connections {
-        &self.0.h2c
+        &self.visit.core
     }
 }
 
 impl Drop for Serving {
     fn drop(&mut self) {
-        self.0.ended.fetch_add(1, Relaxed);
-        self.0.core.serving.fetch_sub(1, Relaxed);
+        let Visit { core, place, conduct, .. } = &*self.visit;
+        place.end();
+        core.serving.fetch_sub(1, Relaxed);
+        if self.is_fruitless { conduct.strike() } else { conduct.forgive() }
     }
-}
-
-/// The socket of an HTTP/1.1 client. hyper answers a head that it cannot parse by itself, with a bare status, so here
-/// that answer is swapped for one of Hatchway's.
-pub struct ClientIo {
-    transport: Transport,
-    visit: Arc<Visit>,
-    upgraded: bool,
-    own_answer: Bytes,
-}
-
-impl ClientIo {
-    pub fn new(transport: Transport, visit: Arc<Visit>) -> Self {
-        Self { transport, visit, upgraded: false, own_answer: Bytes::new() }
-    }
-
-    /// From here on it carries no HTTP.
-    pub fn upgraded(self) -> Self {
-        Self { upgraded: true, ..self }
-    }
-
-    /// To go out at the next flush.
-    pub fn refuse(&mut self, status: StatusCode, detail: &'static str) {
-        let refusal = Refusal { status, ..Refusal::bad_request(detail) };
-        metrics::observe_request(None, Some(refusal.code), Duration::ZERO);
-        let (head, body) = refusal.answer(Form::Json, None).into_parts();
-        let mut bytes =
-            format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n", body.len()).into_bytes();
-        for (name, value) in &head.headers {
-            _ = write!(bytes, "{name}: {}\r\n", value.to_str().unwrap_or_default());
-        }
-        self.own_answer = [&bytes[..], b"\r\n", &body].concat().into();
-    }
-}
-
-impl AsyncRead for ClientIo {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.transport).poll_read(cx, buf))?;
-        if !self.visit.answering.load(Relaxed) {
-            self.visit.in_head.store(true, Relaxed);
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for ClientIo {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        if self.upgraded || self.visit.answering.load(Relaxed) {
-            return Pin::new(&mut self.transport).poll_write_vectored(cx, bufs);
-        }
-        match bufs.first().and_then(|head| head.get(9..12)) {
-            Some(b"414") => self.refuse(StatusCode::URI_TOO_LONG, "the request's target is over 64 KiB"),
-            Some(b"431") => self.refuse(
-                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-                "the request's head is too large (--max-head), or has over 100 fields",
-            ),
-            _ => self.refuse(StatusCode::BAD_REQUEST, "the request is not valid HTTP, or its length is ambiguous"),
-        }
-        Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Self { transport, own_answer, visit, .. } = self.get_mut();
-        while own_answer.has_remaining() {
-            if ready!(tokio_util::io::poll_write_buf(Pin::new(&mut *transport), cx, own_answer))? == 0 {
-                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
-            }
-        }
-        ready!(Pin::new(transport).poll_flush(cx))?;
-        if visit.at_rest().is_some() {
-            visit.answering.store(false, Relaxed);
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.as_mut().poll_flush(cx))?;
-        Pin::new(&mut self.transport).poll_shutdown(cx)
-    }
-}
-
-/// Reads for a moment after the last answer. Closing with bytes unread would reset the connection, and the client
-/// might never see that answer.
-pub async fn linger(mut io: ClientIo) {
-    _ = tokio::time::timeout(LINGER_LIMIT, tokio::io::copy(&mut io, &mut tokio::io::sink())).await;
 }

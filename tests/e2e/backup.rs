@@ -9,6 +9,7 @@ use hatchway_policy::{Capability, Protocol};
 use hatchway_testkit::load::Load;
 use hatchway_testkit::process::Started;
 use hatchway_testkit::web::BOTH;
+use sqlx::{Connection, Executor};
 
 use crate::bypass::{self, Worker};
 use crate::up;
@@ -101,7 +102,21 @@ async fn a_corrupt_or_newer_file_is_refused_by_name_and_left_untouched() {
     let mut up = up().await;
     assert!(up.process.interrupt());
     let newer = br#"{"format": 2, "data": {}}"#;
+    let store = format!("sqlite://{}", up.path("up/control/control.db").display());
+    let changed = async |statement| {
+        let mut database = sqlx::SqliteConnection::connect(&store).await.unwrap();
+        database.execute(statement).await.unwrap();
+        database.close().await.unwrap();
+        std::fs::read(up.path("up/control/control.db")).unwrap()
+    };
+    let (newer_store, mut damaged) =
+        (changed("UPDATE store SET format = 2").await, changed("UPDATE store SET format = 1").await);
+    let last_page = damaged.len() - 4096;
+    damaged[last_page..].fill(0xff);
     for (file, contents, cause) in [
+        ("up/control/control.db", &newer_store[..], "format 2"),
+        ("up/control/control.db", &damaged, "corrupt"),
+        ("up/control/control.db", b"", "missing or empty"),
         ("up/worker-1/records/demo.json", &newer[..], "format 2"),
         ("up/worker-2/trust.json", b"{\"format\": 1, \"da", "corrupt"),
         ("up/control/control.db", b"this is not a database, and never was one", "not a database"),

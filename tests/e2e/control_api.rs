@@ -29,16 +29,64 @@ async fn key(up: &Up, role: Role, tenant: &str) -> Secret {
     up.operator.create_api_key(&NewApiKey { role, tenant: tenant.parse().ok() }).await.unwrap().key
 }
 
+/// Who may make each call, when what it names is the tenant `own`'s.
+fn allowed(operation: &str) -> &'static [&'static str] {
+    match operation {
+        "show_bundle" => &["nobody", "unknown", "operator", "orchestrator", "own", "other"],
+        "show_ingress" | "show_policy" | "list_sandboxes" | "list_events" => {
+            &["operator", "orchestrator", "own", "other"]
+        }
+        "create_sandbox" | "show_sandbox" | "update_sandbox" | "delete_sandbox" | "act_on_sandbox" | "create_token"
+        | "list_tokens" | "extend_token" | "revoke_token" | "create_capability" | "explain_credential" => {
+            &["operator", "orchestrator", "own"]
+        }
+        "set_webhook" | "remove_webhook" | "create_join_token" | "list_receivers" | "revoke_receiver" => {
+            &["operator", "orchestrator"]
+        }
+        "register_execution" | "update_execution" | "drain_execution" | "retire_execution" => &["orchestrator"],
+        "list_keys" | "rotate_keys" | "replace_keys" | "revoke_key" | "back_up" | "create_api_key"
+        | "list_api_keys" | "revoke_api_key" | "set_policy" => &["operator"],
+        _ => panic!("say here who may {operation}"),
+    }
+}
+
+/// `route`, naming things that are made for this one call.
+async fn fresh_path(up: &Up, route: &str) -> String {
+    let new = NewSandbox { tenant: "own".parse().ok(), ..NewSandbox::default() };
+    let id = up.orchestrator.create_sandbox(&new).await.unwrap().id;
+    let named = match route.split('/').nth(2).filter(|_| route.contains('{')) {
+        Some("tokens") => up.operator.create_token(&id, &NewToken::default()).await.unwrap().about.id.to_string(),
+        Some("keys") => up.operator.keys().await.unwrap().keys.remove(0).kid.to_string(),
+        Some("receivers") => bypass::join(up, ReceiverRole::Netgtw, id.as_str()).await.peer.name.to_string(),
+        Some("api-keys") => {
+            let new = NewApiKey { role: Role::Orchestrator, tenant: None };
+            up.operator.create_api_key(&new).await.unwrap().about.id.to_string()
+        }
+        _ => id.to_string(),
+    };
+    ["{id}", "{name}", "{kid}"]
+        .iter()
+        .fold(route.replace("{generation}", "0"), |path, place| path.replace(place, &named))
+}
+
 #[tokio::test]
-async fn no_route_of_the_document_serves_a_stranger_or_another_tenant() {
+async fn each_route_of_the_document_serves_the_keys_that_it_is_for_and_no_other() {
     let up = up().await;
-    let app = up.app("private").await;
-    let (stranger, outsider) = (transport(&up, None), transport(&up, Some(&key(&up, Role::Tenant, "outsider").await)));
-    let document: Value = stranger.call(Method::GET, "/v1/openapi.json", None::<&()>, PATIENCE).await.unwrap();
-    let purpose = app.purpose(Protocol::Http);
-    let launch = Launch::boot(&up, "private", &[]).await;
+    up.orchestrator.remove_webhook().await.unwrap();
+    let mut callers =
+        vec![("nobody", transport(&up, None)), ("unknown", transport(&up, Some(&Secret::generate("hwk_"))))];
+    for (who, role, tenant) in [
+        ("operator", Role::Operator, ""),
+        ("orchestrator", Role::Orchestrator, ""),
+        ("own", Role::Tenant, "own"),
+        ("other", Role::Tenant, "other"),
+    ] {
+        callers.push((who, transport(&up, Some(&key(&up, role, tenant).await))));
+    }
+    let document: Value = callers[0].1.call(Method::GET, "/v1/openapi.json", None::<&()>, PATIENCE).await.unwrap();
+    let (purpose, launch) = (hatchway_policy::examples::http(80), Launch::boot(&up, "private", &[]).await);
     let bodies = json!({
-        "register_execution": launch.registration(&up, 1, "worker-1"),
+        "register_execution": launch.registration(&up, 9, "worker-1"),
         "retire_execution": { "state": "stopped" },
         "act_on_sandbox": { "action": "pause" },
         "create_capability": { "purpose": purpose },
@@ -47,32 +95,31 @@ async fn no_route_of_the_document_serves_a_stranger_or_another_tenant() {
         "set_webhook": { "url": "http://127.0.0.1:1/" },
         "create_api_key": { "role": "operator" },
         "create_join_token": { "role": "netgtw" },
-        "create_sandbox": { "tenant": "default" },
+        "create_sandbox": { "tenant": "own" },
     });
-    let kid = up.operator.keys().await.unwrap().keys.remove(0).kid;
     let mut walked = 0;
     for (route, operations) in document["paths"].as_object().unwrap() {
-        let id = if route.starts_with("/v1/sandboxes") { app.id.as_str() } else { app.token.about.id.as_str() };
-        let path = route
-            .replace("{id}", id)
-            .replace("{generation}", "1")
-            .replace("{name}", "worker-1")
-            .replace("{kid}", kid.as_str());
         for (method, operation) in operations.as_object().unwrap() {
-            let name = operation["operationId"].as_str().unwrap();
-            let call = async |transport: &Transport| {
-                transport.call::<Value>(method.to_uppercase().parse().unwrap(), &path, bodies.get(name), PATIENCE).await
-            };
-            match name {
-                "show_bundle" => assert!(call(&stranger).await.is_ok()),
-                _ => assert_eq!(call(&stranger).await.unwrap_err().code(), Some(Code::Unauthorized), "{name}"),
-            }
-            match (name, call(&outsider).await) {
-                ("show_bundle" | "show_ingress" | "show_policy", answer) => assert!(answer.is_ok()),
-                ("list_sandboxes" | "list_events", answer) => assert_eq!(answer.unwrap()["items"], json!([])),
-                (_, answer) => {
-                    assert!(matches!(answer.unwrap_err().code(), Some(Code::Forbidden | Code::NotFound)), "{name}")
-                }
+            let (name, method) = (operation["operationId"].as_str().unwrap(), method.to_uppercase());
+            for (who, transport) in &callers {
+                let path = fresh_path(&up, route).await;
+                let answer = transport.call::<Value>(method.parse().unwrap(), &path, bodies.get(name), PATIENCE).await;
+                let code = answer.as_ref().err().and_then(hatchway_client::Error::code);
+                let is_right = match (allowed(name).contains(who), *who) {
+                    (true, "other") => {
+                        answer.as_ref().is_ok_and(|it| it.get("items").is_none_or(|items| *items == json!([])))
+                    }
+                    (true, _) => {
+                        !matches!(code, Some(Code::Unauthorized | Code::Forbidden | Code::NotFound | Code::BadRequest))
+                    }
+                    (false, "nobody" | "unknown") => code == Some(Code::Unauthorized),
+                    // Another tenant's sandbox looks like none.
+                    (false, "other") if allowed(name).contains(&"own") && route.contains('{') => {
+                        code == Some(Code::NotFound)
+                    }
+                    (false, _) => code == Some(Code::Forbidden),
+                };
+                assert!(is_right, "{name} by {who}: {answer:?}");
             }
             walked += 1;
         }
@@ -83,7 +130,6 @@ async fn no_route_of_the_document_serves_a_stranger_or_another_tenant() {
         let name = reference.split('"').next().unwrap();
         assert!(document["components"]["schemas"].get(name).is_some(), "{name} is not defined");
     }
-    assert_eq!(app.visitor.get("/").await.generation(), 1);
 }
 
 #[tokio::test]
@@ -165,6 +211,7 @@ async fn a_worker_reads_only_its_own_records_and_can_get_no_capability() {
     let app = up.app("hidden").await;
     let worker = bypass::join(&up, ReceiverRole::Netgtw, "rogue").await;
     let grant = GrantRequest {
+        first: true,
         token: Some(app.token.token.digest()),
         sandbox: app.id.clone(),
         purpose: app.purpose(Protocol::Http),

@@ -39,8 +39,9 @@ fn the_end_to_end_tests_pass_on_postgresql() {
     let postgres = Postgres::start();
     let mut tests = Command::new(std::env::var_os("E2E_TESTS").expect("run this through make"));
     // These look into SQLite's own files. The last only waits, on the proxy's clock.
-    let skipped =
-        ["backup::", "secrets::", "a_gibibyte", "concurrent_misses"].into_iter().flat_map(|test| ["--skip", test]);
+    let skipped = ["backup::", "durability::", "secrets::", "a_gibibyte", "concurrent_misses"]
+        .into_iter()
+        .flat_map(|test| ["--skip", test]);
     let said = output(tests.env(postgres::VARIABLE, postgres.dir()).arg("--test-threads=4").args(skipped));
     let stores = sh(&format!("psql -h {} -U tester -XAtl | grep -c ^test_", postgres.dir()));
     assert!(stores.trim().parse::<u32>().unwrap() > 90, "{stores} stores for {said}");

@@ -38,7 +38,11 @@ async fn explain_credential(
     let credential = hatchway_api::Secret::from(credential.expose());
     let mut checks = Checks { made: Vec::new(), route, policy, purpose };
     let passed = if credential.expose().starts_with(TOKEN_PREFIX) {
-        checks.token(control.grant(&GrantRequest { token: Some(credential.digest()), sandbox: id, purpose }).await?)
+        checks.token(
+            control
+                .grant(&GrantRequest { token: Some(credential.digest()), sandbox: id, purpose, first: false })
+                .await?,
+        )
     } else {
         checks.capability(credential.expose(), &control.keys.load().bundle)
     };

@@ -1,24 +1,31 @@
 //! axum's extractors, refusing in Hatchway's own form, and paging.
 
+use std::sync::Arc;
+
 use axum::body::Bytes;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use hatchway_api::{Code, Page, Paging, Problem};
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
+use crate::Control;
 use crate::failure::{Failure, Outcome, bad_request};
 
 /// A JSON body, whatever the `Content-Type` says. An empty body is `{}`.
 pub struct Body<T>(pub T);
 
-impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Control>> for Body<T> {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, state: &S) -> Outcome<Self> {
-        let bytes = Bytes::from_request(request, state).await.map_err(|refusal| {
-            let detail = format!("{}; --max-body sets the limit", refusal.body_text());
-            Failure(Problem::new(Code::BadRequest, detail).with_status(refusal.status()))
-        })?;
+    async fn from_request(request: Request, control: &Arc<Control>) -> Outcome<Self> {
+        let arrived = timeout(control.settings.body_timeout, Bytes::from_request(request, control)).await;
+        let bytes = arrived.map_err(|_| bad_request("the body did not arrive in time (--body-timeout)"))?.map_err(
+            |refusal| {
+                let detail = format!("{}; --max-body sets the limit", refusal.body_text());
+                Failure(Problem::new(Code::BadRequest, detail).with_status(refusal.status()))
+            },
+        )?;
         let json = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
             b"" => b"{}",
             json => json,

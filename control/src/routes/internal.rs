@@ -13,7 +13,7 @@ use hatchway_policy::route::Route;
 use super::Shared;
 use super::extract::Body;
 use crate::Control;
-use crate::auth::Member;
+use crate::auth::{self, Member};
 use crate::failure::Outcome;
 
 pub fn routes() -> Router<Arc<Control>> {
@@ -44,10 +44,11 @@ async fn feed(State(control): Shared, member: Member, Body(request): Body<FeedRe
 
 async fn grant(
     State(control): Shared,
-    member: Member,
+    auth::Certified(peer): auth::Certified,
     Body(request): Body<GrantRequest>,
 ) -> Outcome<Json<GrantAnswer>> {
-    member.must_be(Proxy)?;
+    let _turn = if request.first { control.token_lookups.acquire().await.ok() } else { None };
+    Member::load(&mut control.store.read().await?, &peer).await?.must_be(Proxy)?;
     Ok(Json(control.grant(&request).await?))
 }
 
@@ -57,6 +58,7 @@ async fn signer(
     Body(url): Body<SignedUrl>,
 ) -> Outcome<Json<Option<UrlSigner>>> {
     member.must_be(Proxy)?;
+    let _turn = control.token_lookups.acquire().await;
     Ok(Json(control.signer(url).await?))
 }
 

@@ -53,6 +53,10 @@ impl Store {
         Ok(Self { database, pool, vault: Arc::new(vault), turn: Mutex::new(()), bells, hasher: RandomState::new() })
     }
 
+    pub fn connections(&self) -> usize {
+        self.pool.options().get_max_connections() as usize
+    }
+
     pub async fn read(&self) -> Result<Db> {
         Ok(Db { connection: Connection::Reading(self.pool.acquire().await?), vault: self.vault.clone() })
     }

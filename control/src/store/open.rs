@@ -70,15 +70,24 @@ async fn sqlite(path: &Path) -> Result<AnyPool> {
     if !path.exists() {
         hatchway_node::files::write(path, b"")?;
     }
-    let url = sqlx::sqlite::SqliteConnectOptions::new().filename(std::path::absolute(path)?).to_url_lossy();
+    let file = sqlx::sqlite::SqliteConnectOptions::new().filename(std::path::absolute(path)?);
+    // Read-only, since a connection that may write folds the log into the file as it closes. With a journal there, a
+    // crash came before the store was made, and only a writer can undo that.
+    if !Path::new(&format!("{}-journal", path.display())).exists() {
+        let mut reader = file.clone().read_only(true).connect().await?;
+        let verdict: String = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut reader).await?;
+        ensure!(verdict == "ok", "it is corrupt: {}", verdict.replace('\n', " "));
+        reader.close().await?;
+    }
+    let url = file.to_url_lossy();
     // SQLite's default is to sync at every commit, in WAL mode too.
-    Ok(AnyPoolOptions::new().max_connections(8).test_before_acquire(false).connect(url.as_str()).await?)
+    Ok(AnyPoolOptions::new().max_connections(9).test_before_acquire(false).connect(url.as_str()).await?)
 }
 
 async fn postgres(url: &str) -> Result<AnyPool> {
     ensure!(url.starts_with("postgres://") || url.starts_with("postgresql://"), "its URL must begin with postgres://");
     let pool =
-        AnyPoolOptions::new().max_connections(16).acquire_timeout(Duration::from_secs(3)).test_before_acquire(false);
+        AnyPoolOptions::new().max_connections(18).acquire_timeout(Duration::from_secs(3)).test_before_acquire(false);
     // No server comes back sooner than this, so a connection that is busy needs no test.
     let pool = pool.before_acquire(|connection, about| {
         Box::pin(async move { Ok(about.idle_for < Duration::from_millis(50) || connection.ping().await.is_ok()) })

@@ -112,6 +112,9 @@ pub struct GrantRequest {
     pub token: Option<Digest>,
     pub sandbox: SandboxId,
     pub purpose: Purpose,
+    /// The proxy has no grant for it yet, so anyone may have made it up.
+    #[serde(default)]
+    pub first: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -69,8 +69,10 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     load().with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// Without a byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 pub fn read_secret(path: &Path) -> Result<Secret> {

@@ -42,14 +42,16 @@ pub fn key_and_request() -> Result<(Secret, String)> {
 
 /// Fails unless the key is the first certificate's.
 pub fn certified_key(chain_pem: &str, key_pem: &str) -> Result<CertifiedKey> {
-    let [chain, key] = [chain_pem, key_pem].map(|pem| pem.trim_start_matches('\u{feff}').as_bytes());
+    let [chain, key] = [chain_pem, key_pem].map(str::as_bytes);
     let chain: Vec<_> =
         CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>().context("the certificate is not PEM")?;
     anyhow::ensure!(!chain.is_empty(), "the certificate file holds no PEM certificate");
     let key = PrivateKeyDer::from_pem_slice(key).ok().context("the key file holds no unencrypted PEM private key")?;
     CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => anyhow::anyhow!("the key does not belong to the certificate"),
-        error => error.into(),
+        _ => {
+            anyhow::anyhow!("the key is not RSA of 2,048 bits or more, ECDSA or Ed25519, or the certificate is damaged")
+        }
     })
 }
 

@@ -2,10 +2,12 @@
 //!
 //! A proxy or a worker starts at [`Node`], which joins control and keeps its keys, rules and certificate fresh.
 
+pub mod crowd;
 mod feed;
 pub mod files;
 pub mod identity;
 pub mod listen;
+pub mod memory;
 pub mod metrics;
 mod receiver;
 pub mod settings;

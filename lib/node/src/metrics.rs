@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use hatchway_api::operator::Quantiles;
-use hatchway_policy::{Rejection, Time};
+use hatchway_policy::{Rejection, SandboxId, Time};
+use hatchway_tunnel::Broken;
 use prometheus::core::Collector;
 use prometheus::*;
 
@@ -39,6 +40,9 @@ metrics! {
     REFUSED_UPDATES: IntCounterVec = register_int_counter_vec!(
         "hatchway_updates_refused_total", "Updates that were refused, so that the last good one serves.", &["what"]
     );
+    LIMITS: IntCounterVec = register_int_counter_vec!(
+        "hatchway_limits_reached_total", "What was refused, ended or slowed at each limit.", &["limit"]
+    );
     pub TUNNELS_OPEN: IntGauge = register_int_gauge!("hatchway_tunnels_open", "Tunnels open now, idle ones included.");
     pub BUNDLE_SERIAL: IntGauge = register_int_gauge!("hatchway_key_bundle_serial", "The key bundle in use.");
     pub(crate) FEED_LAG: Gauge = register_gauge!(
@@ -60,6 +64,18 @@ pub fn stage(stage: &str) -> Histogram {
 
 pub fn refused_updates(what: &str) -> IntCounter {
     REFUSED_UPDATES.with_label_values(&[what])
+}
+
+pub fn limit_reached(limit: &'static str) {
+    LIMITS.with_label_values(&[limit]).inc();
+}
+
+/// Counts and logs it, if a stream was reset for want of memory.
+pub fn note_overdraft(broken: &Broken, sandbox: &SandboxId) {
+    if let Broken::Overdrawn(overdrawn) = broken {
+        limit_reached(overdrawn.limit());
+        crate::limited!(warn, %sandbox, limit = overdrawn.limit(), "reset a stream");
+    }
 }
 
 pub fn set_certificate_expiry(certificate: &str, expires: Time) {

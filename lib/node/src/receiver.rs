@@ -222,8 +222,8 @@ async fn is_revoked(settings: &ReceiverSettings, stored: &Identity) -> bool {
 
 fn join_token(settings: &ReceiverSettings) -> Result<JoinToken> {
     if let Some((token, ca)) = settings.service_account_token_file.as_ref().zip(settings.control_ca_file.as_ref()) {
-        let ca_der =
-            CertificateDer::from_pem_file(ca).with_context(|| format!("cannot use {}", ca.display()))?.to_vec();
+        let ca_der = CertificateDer::from_pem_slice(files::read_text(ca)?.as_bytes());
+        let ca_der = ca_der.with_context(|| format!("cannot use {}", ca.display()))?.to_vec();
         return Ok(JoinToken { secret: files::read_secret(token)?, ca_der });
     }
     let file = settings.join_token_file.as_ref().context(

@@ -4,7 +4,7 @@
 //! once the other ready tasks have had their turn. There is no timer, so a lone request does not wait.
 
 use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -15,6 +15,10 @@ use crate::{BULK, CHUNK};
 
 /// Past this, gathering more saves nothing and only adds delay.
 const ENOUGH: usize = CHUNK;
+/// What is read in one turn, so that a peer which floods its connection cannot keep the thread from all the others.
+const TURN_BYTES: usize = 4 * CHUNK;
+/// A small frame costs as much as a large one, so each read counts for at least this much.
+const LEAST_READ: usize = CHUNK / 2;
 
 /// One clone goes to h2, and the connection's task keeps the other for [`Coalesced::poll_send`].
 pub struct Coalesced<T>(Arc<Mutex<Gathered<T>>>);
@@ -23,6 +27,7 @@ struct Gathered<T> {
     io: T,
     bytes: Vec<u8>,
     written: usize,
+    read: usize,
     turn: Turn,
 }
 
@@ -35,12 +40,13 @@ enum Turn {
 
 impl<T: AsyncWrite + Unpin> Coalesced<T> {
     pub fn new(io: T) -> Self {
-        Self(Arc::new(Mutex::new(Gathered { io, bytes: Vec::new(), written: 0, turn: Turn::Idle })))
+        Self(Arc::new(Mutex::new(Gathered { io, bytes: Vec::new(), written: 0, read: 0, turn: Turn::Idle })))
     }
 
     /// To be called at the end of each poll of the connection.
     pub fn poll_send(&self, cx: &mut Context<'_>) -> io::Result<()> {
         let mut gathered = self.0.lock();
+        gathered.read = 0;
         match gathered.turn {
             Turn::Idle => {}
             Turn::Gathering => {
@@ -79,7 +85,15 @@ impl<T> Clone for Coalesced<T> {
 
 impl<T: AsyncRead + Unpin> AsyncRead for Coalesced<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.lock().io).poll_read(cx, buf)
+        let (mut gathered, before) = (self.0.lock(), buf.filled().len());
+        if gathered.read >= TURN_BYTES {
+            gathered.read = 0;
+            // Unlike a plain wake-up, this has the runtime look at its other sockets first.
+            ready!(pin!(tokio::task::yield_now()).poll(cx));
+        }
+        ready!(Pin::new(&mut gathered.io).poll_read(cx, buf))?;
+        gathered.read += LEAST_READ.max(buf.filled().len() - before);
+        Poll::Ready(Ok(()))
     }
 }
 

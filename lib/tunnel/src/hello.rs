@@ -55,7 +55,7 @@ pub async fn read<T: DeserializeOwned>(io: &mut (impl AsyncRead + Unpin)) -> Res
 /// Reads one line of the VSOCK handshake, and not a byte past it.
 pub async fn read_line(io: &mut (impl AsyncRead + Unpin)) -> Result<String, Broken> {
     let mut line = String::new();
-    while line.len() < 32 {
+    for _ in 0..32 {
         match io.read_u8().await? {
             b'\n' => return Ok(line),
             byte => line.push(byte.into()),

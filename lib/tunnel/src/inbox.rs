@@ -1,10 +1,15 @@
 //! Bytes taken from a tunnel and not yet passed on.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
 
 use crate::BULK;
+use crate::memory::{Account, Charge, Overdrawn};
+
+/// A smaller frame that does not wait behind another is not worth a charge of its own.
+const CHARGED_FROM: usize = 2048;
 
 /// A frame shares the buffer that it was read into. Many small ones would each keep a whole buffer alive, so those
 /// that have to wait are copied together.
@@ -13,6 +18,7 @@ pub struct Inbox {
     front: Bytes,
     behind: VecDeque<Bytes>,
     small: BytesMut,
+    small_charge: Option<Charge>,
     len: usize,
 }
 
@@ -21,16 +27,29 @@ impl Inbox {
         self.len
     }
 
-    pub fn push(&mut self, frame: Bytes) {
-        self.len += frame.len();
-        if self.front.is_empty() {
-            self.front = frame;
-        } else if frame.len() < BULK {
+    pub fn push(&mut self, mut frame: Bytes, account: Option<&Arc<Account>>) -> Result<(), Overdrawn> {
+        let length = frame.len();
+        if !self.front.is_empty() && length < BULK {
+            self.small.reserve(length);
+            match (&mut self.small_charge, account) {
+                (Some(charge), _) => charge.set(self.small.capacity())?,
+                (none, Some(account)) => *none = Some(account.charge(self.small.capacity())?),
+                (None, None) => {}
+            }
             self.small.extend_from_slice(&frame);
         } else {
-            self.seal();
-            self.behind.push_back(frame);
+            if let Some(account) = account.filter(|_| length >= CHARGED_FROM) {
+                frame = account.charge(length)?.on(frame);
+            }
+            if self.front.is_empty() {
+                self.front = frame;
+            } else {
+                self.seal();
+                self.behind.push_back(frame);
+            }
         }
+        self.len += length;
+        Ok(())
     }
 
     /// Empty only if the inbox is.
@@ -58,7 +77,8 @@ impl Inbox {
 
     fn seal(&mut self) {
         if !self.small.is_empty() {
-            self.behind.push_back(std::mem::take(&mut self.small).freeze());
+            let sealed = std::mem::take(&mut self.small).freeze();
+            self.behind.push_back(self.small_charge.take().into_iter().fold(sealed, |bytes, charge| charge.on(bytes)));
         }
     }
 }
@@ -75,7 +95,7 @@ mod tests {
             let (mut inbox, mut pushed, mut taken) = (Inbox::default(), Vec::new(), Vec::new());
             for (step, (push, take)) in steps.into_iter().enumerate() {
                 pushed.resize(pushed.len() + push, step as u8);
-                inbox.push(vec![step as u8; push].into());
+                inbox.push(vec![step as u8; push].into(), None).unwrap();
                 taken.extend(inbox.take(take.min(inbox.front().len())));
                 prop_assert_eq!(inbox.len(), pushed.len() - taken.len());
             }

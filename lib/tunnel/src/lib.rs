@@ -7,6 +7,7 @@ pub mod coalesce;
 pub mod connection;
 pub mod hello;
 mod inbox;
+pub mod memory;
 pub mod open;
 pub mod pipe;
 pub mod read_ahead;
@@ -49,6 +50,8 @@ pub enum Broken {
     Version,
     #[error("the peer sent more than two windows while parking")]
     Overflow,
+    #[error(transparent)]
+    Overdrawn(#[from] memory::Overdrawn),
     #[error("the peer stopped answering pings")]
     Silent,
     #[error("the tunnel was reset")]

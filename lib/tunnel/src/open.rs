@@ -83,6 +83,7 @@ pub enum Verdict {
     Admitted(GuestAnswer),
     Rejected(Rejection),
     Unverified(Unverified),
+    /// Of tunnels, or of memory.
     OverLimit,
     /// The link is down or the guest does not answer.
     Unreachable,

@@ -13,6 +13,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::io::AsyncWrite;
 
 use crate::inbox::Inbox;
+use crate::memory::Charge;
 use crate::open::{Resume, TunnelId};
 use crate::{Broken, CHUNK, MAX_BACKLOG};
 
@@ -21,6 +22,8 @@ pub struct Stream {
     id: TunnelId,
     wire: Option<Wire>,
     inbox: Inbox,
+    /// What it takes is charged to the same account.
+    charge: Option<Charge>,
     credit: Credit,
     sent: u64,
     taken: u64,
@@ -56,7 +59,14 @@ pub enum Credit {
 impl Stream {
     pub fn new(id: TunnelId, wire: Wire) -> Self {
         let (inbox, credit) = (Inbox::default(), Credit::AsDelivered);
-        Self { id, wire: Some(wire), inbox, credit, sent: 0, taken: 0, own_end: None, peer_end: None }
+        Self { id, wire: Some(wire), inbox, charge: None, credit, sent: 0, taken: 0, own_end: None, peer_end: None }
+    }
+
+    /// One that is reset if what it takes would overdraw the account of `charge`.
+    pub fn charged(id: TunnelId, wire: Wire, charge: Charge) -> Self {
+        let mut stream = Self::new(id, wire);
+        stream.charge = Some(charge);
+        stream
     }
 
     /// Takes everything that has arrived into memory. After an error the tunnel is gone, and what was taken remains.
@@ -80,7 +90,7 @@ impl Stream {
             wire.filler_due -= filler;
             frame.advance(filler);
             self.taken += frame.len() as u64;
-            self.inbox.push(frame);
+            self.inbox.push(frame, self.charge.as_ref().map(Charge::account))?;
             if self.inbox.len() > MAX_BACKLOG {
                 return Err(Broken::Overflow);
             }

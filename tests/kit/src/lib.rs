@@ -3,6 +3,8 @@
 //!
 //! Start at [`Up`]. [`witness`] is the app: it, and not Hatchway, says what arrived where.
 
+pub mod frames;
+pub mod hostile;
 pub mod load;
 pub mod manual;
 pub mod pattern;

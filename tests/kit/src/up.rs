@@ -28,6 +28,8 @@ pub struct Programs {
     pub hatchway: PathBuf,
     /// The command that runs [`crate::witness::main`].
     pub witness: Vec<String>,
+    /// For `up` and all that it starts.
+    pub environment: Vec<(&'static str, PathBuf)>,
 }
 
 impl Programs {
@@ -35,7 +37,7 @@ impl Programs {
     pub fn beside(hatchway: &str) -> Self {
         let witness = Path::new(hatchway).with_file_name("examples/witness");
         assert!(witness.exists(), "build the tests' app first, with `cargo build --examples`");
-        Self { hatchway: hatchway.into(), witness: vec![witness.display().to_string()] }
+        Self { hatchway: hatchway.into(), witness: vec![witness.display().to_string()], environment: Vec::new() }
     }
 }
 
@@ -81,6 +83,7 @@ impl Up {
         command
             .envs(settings.iter().map(|(name, value)| (format!("HATCHWAY_{name}"), value)))
             .current_dir(scratch.path());
+        command.envs(programs.environment.clone());
         command.envs(database.iter().map(|url| ("HATCHWAY_DATABASE", url)));
         let (process, running) = Started::ready::<Running>(&mut command, &scratch.path().join("up.log")).await;
         let ca = files::read_text(&running.ca).unwrap();

@@ -1,6 +1,6 @@
 //! Clients of the proxy: HTTP/1.1, HTTP/2, WebSocket, and bare bytes.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -17,7 +17,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
@@ -51,7 +51,9 @@ pub struct Visitor {
     pub proxy: SocketAddr,
     pub host: String,
     pub credential: String,
-    tls: Arc<ClientConfig>,
+    /// The address that it comes from, or the unspecified one.
+    pub source: IpAddr,
+    pub tls: Arc<ClientConfig>,
 }
 
 impl Visitor {
@@ -61,6 +63,7 @@ impl Visitor {
             proxy: running.https,
             host: format!("{port}-{id}.{}", running.domain),
             credential: credential.into(),
+            source: [0; 4].into(),
             tls,
         }
     }
@@ -84,13 +87,21 @@ impl Visitor {
     pub async fn tls(&self, version: Version) -> Result<Tls> {
         let mut config = ClientConfig::clone(&self.tls);
         config.alpn_protocols = vec![if version == Version::HTTP_2 { "h2" } else { "http/1.1" }.into()];
-        let tcp = TcpStream::connect(self.proxy).await?;
+        let socket = TcpSocket::new_v4()?;
+        if !self.source.is_unspecified() {
+            socket.bind((self.source, 0).into())?;
+        }
+        let tcp = socket.connect(self.proxy).await?;
         tcp.set_nodelay(true)?;
         Ok(TlsConnector::from(Arc::new(config)).connect(self.host.clone().try_into()?, tcp).await?)
     }
 
     pub async fn connect(&self, version: Version) -> Connection {
-        self.speak(version, self.tls(version).await.unwrap()).await
+        self.try_connect(version).await.unwrap()
+    }
+
+    pub async fn try_connect(&self, version: Version) -> Result<Connection> {
+        Ok(self.speak(version, self.tls(version).await?).await)
     }
 
     /// HTTP/1.1 on a socket that leads to the app in some other way.
@@ -210,6 +221,10 @@ impl Connection {
             Sender::One(_) => request.uri(path).header("host", host),
             Sender::Two(_) => request.uri(format!("https://{host}{path}")),
         }
+    }
+
+    pub fn holding(self, credential: &str) -> Self {
+        Self { visitor: self.visitor.holding(credential), ..self }
     }
 
     pub fn is_closed(&self) -> bool {
