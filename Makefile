@@ -26,7 +26,8 @@ as_root = --config 'target."cfg(unix)".runner = "$(SUDO) env $(1)"'
 
 lint: $(VENV)/installed $(JS)/copied
 	cargo fmt --all --check
-	cargo clippy --locked --all-targets --test outside --test vm --test fleet -- -D warnings
+	$(call apt,g++)
+	cargo clippy --locked --all-targets --test outside --test vm --test fleet --features hatchway-fuzz/libfuzzer-sys -- -D warnings
 	$(VENV)/bin/ruff check $(PYTHON_FILES)
 	$(VENV)/bin/ruff format --check $(PYTHON_FILES)
 	$(VENV)/bin/mypy --strict --cache-dir target/mypy $(PYTHON_FILES)
@@ -35,7 +36,7 @@ lint: $(VENV)/installed $(JS)/copied
 test-outside: $(VENV)/installed
 	$(call apt,chromium curl prometheus)
 	cargo build --locked --examples
-	cargo test --locked --test outside -- --skip e2b:: --skip apps::
+	cargo test --locked --test outside -- --skip e2b:: --skip apps:: --skip security::
 
 test-e2b: $(VENV)/installed $(JS)/copied
 	$(call apt,chromium tmux vim)
@@ -48,6 +49,13 @@ test-apps: $(VENV)/installed $(JS)/copied target/sshd/usr
 	test $$(cargo test --locked --test e2e -- --list --exact $(FIELD_TESTS) | grep -c ': test$$') = $(words $(FIELD_TESTS))
 	cargo test --locked --test e2e -- --exact $(FIELD_TESTS)
 	cargo test --locked --test outside apps::
+
+test-security: $(VENV)/installed target/deny/bin/cargo-deny
+	$(call apt,openssl)
+	cargo fetch --locked
+	target/deny/bin/cargo-deny --locked --offline check licenses bans sources
+	cargo build --locked --examples
+	cargo test --locked --test outside security::
 
 # The agent for VM images, at $(GUEST).
 guest:
@@ -121,6 +129,9 @@ target/sshd/usr:
 	$(call apt,libwrap0)
 	apt-cache show openssh-server >/dev/null 2>&1 || $(SUDO) apt-get update -qq
 	mkdir -p target/sshd && cd target/sshd && apt-get -qq download openssh-server && dpkg-deb --extract *.deb .
+
+target/deny/bin/cargo-deny:
+	micromamba create -y -q -p $(CURDIR)/target/deny -c conda-forge cargo-deny=0.19
 
 target/kube/bin/helm:
 	micromamba create -y -q -p $(CURDIR)/target/kube -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm etcd

@@ -6,6 +6,7 @@ mod browsers;
 mod bypass;
 mod command_line;
 mod control_api;
+mod documents;
 mod durability;
 mod endpoints;
 mod hostile_clients;

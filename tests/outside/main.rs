@@ -6,6 +6,7 @@ mod clients;
 mod e2b;
 mod orchestrator;
 mod prometheus;
+mod security;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

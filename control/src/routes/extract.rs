@@ -28,6 +28,8 @@ impl<T: DeserializeOwned> FromRequest<Arc<Control>> for Body<T> {
         )?;
         let json = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
             b"" => b"{}",
+            // serde would take an array for a struct's fields in order.
+            [b'[', ..] => return Err(bad_request("the body must be a JSON object")),
             json => json,
         };
         axum::Json::from_bytes(json).map(|json| Self(json.0)).map_err(|refusal| bad_request(refusal.body_text()))
@@ -59,12 +61,15 @@ impl Query<Paging> {
         self.0.after.as_deref().unwrap_or_default()
     }
 
-    pub fn limit(&self) -> u64 {
-        self.0.limit.unwrap_or(100).clamp(1, 1000).into()
+    pub fn limit(&self) -> Outcome<u64> {
+        match self.0.limit.unwrap_or(100) {
+            limit @ 1..=1000 => Ok(limit.into()),
+            _ => Err(bad_request("limit: it must be from 1 to 1000")),
+        }
     }
 
     pub fn page<T>(&self, items: Vec<T>, key: impl Fn(&T) -> String) -> axum::Json<Page<T>> {
-        let next = items.last().filter(|_| items.len() as u64 == self.limit()).map(key);
+        let next = items.last().filter(|_| self.limit().is_ok_and(|limit| items.len() as u64 == limit)).map(key);
         axum::Json(Page { items, next })
     }
 }

@@ -18,8 +18,9 @@ use axum::routing::get;
 use hatchway_api::{Code, Problem};
 use http::StatusCode;
 use utoipa::OpenApi;
+use utoipa::openapi::request_body::RequestBody;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::Control;
@@ -62,11 +63,22 @@ fn finished(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi 
     document.components.get_or_insert_default().add_security_scheme("api_key", bearer);
     let problem = Content::new(Some(Ref::from_schema_name("Problem")));
     let refusal = ResponseBuilder::new().description("A refusal.").content("application/problem+json", problem).build();
+    // An empty body is `{}`, so one whose fields may all be left out may be left out itself.
+    let schemas = serde_json::json!(document.components)["schemas"].take();
+    let needs_a_field = |body: &RequestBody| {
+        let named = serde_json::json!(body.content)["application/json"]["schema"]["$ref"].take();
+        schemas[named.as_str().and_then(|path| path.rsplit('/').next()).unwrap_or_default()].get("required").is_some()
+    };
     for path in document.paths.paths.values_mut() {
         for operation in
             [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete].into_iter().flatten()
         {
             operation.responses.responses.insert("default".into(), refusal.clone().into());
+            if let Some(RefOr::T(body)) = &mut operation.request_body
+                && !needs_a_field(body)
+            {
+                body.required = Some(Required::False);
+            }
         }
     }
     document

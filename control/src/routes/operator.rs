@@ -56,7 +56,7 @@ async fn create_api_key(
 #[utoipa::path(get, path = "/v1/api-keys", params(Paging), responses((status = OK, body = Page<ApiKey>)))]
 async fn list_api_keys(State(control): Shared, caller: Caller, paging: Query<Paging>) -> Outcome<Json<Page<ApiKey>>> {
     caller.must_be(&[Operator])?;
-    let keys = control.store.read().await?.api_keys(paging.after(), paging.limit()).await?;
+    let keys = control.store.read().await?.api_keys(paging.after(), paging.limit()?).await?;
     Ok(paging.page(keys, |key| key.id.to_string()))
 }
 
@@ -109,7 +109,7 @@ async fn list_receivers(
     paging: Query<Paging>,
 ) -> Outcome<Json<Page<Receiver>>> {
     caller.must_be(&[Operator, Orchestrator])?;
-    let rows = control.store.read().await?.receivers(paging.after(), paging.limit()).await?;
+    let rows = control.store.read().await?.receivers(paging.after(), paging.limit()?).await?;
     Ok(paging.page(rows.into_iter().map(|row| row.view()).collect(), |receiver: &Receiver| receiver.name.to_string()))
 }
 

@@ -152,7 +152,7 @@ async fn view(control: &Control, caller: &Caller, id: &SandboxId) -> Outcome<Jso
 async fn list_sandboxes(State(control): Shared, caller: Caller, paging: Query<Paging>) -> Outcome<Json<Page<Sandbox>>> {
     let mut db = control.store.read().await?;
     let mut sandboxes = Vec::new();
-    for row in db.sandboxes(caller.tenant(), paging.after(), paging.limit()).await? {
+    for row in db.sandboxes(caller.tenant(), paging.after(), paging.limit()?).await? {
         sandboxes.push(row.view(db.activity(&row.identity.uid).await?));
     }
     Ok(paging.page(sandboxes, |sandbox| sandbox.id.to_string()))

@@ -87,7 +87,7 @@ async fn list_tokens(
 ) -> Outcome<Json<Page<Token>>> {
     let mut db = control.store.read().await?;
     caller.sandbox(&mut db, &id).await?;
-    let rows = db.tokens(&id, paging.after(), paging.limit(), now()).await?;
+    let rows = db.tokens(&id, paging.after(), paging.limit()?, now()).await?;
     Ok(paging.page(rows.into_iter().map(|row| row.about).collect(), |token: &Token| token.id.to_string()))
 }
 

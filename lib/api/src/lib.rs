@@ -42,5 +42,6 @@ pub struct Paging {
     /// The `next` of the page before.
     pub after: Option<String>,
     /// 100 if absent, and 1,000 at most.
+    #[param(minimum = 1, maximum = 1000)]
     pub limit: Option<u32>,
 }
