@@ -22,7 +22,7 @@ apt = dpkg -s $(1) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq \
 # Has cargo run a suite as root, with these variables.
 as_root = --config 'target."cfg(unix)".runner = "$(SUDO) env $(1)"'
 
-.PHONY: lint guest vm test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity bench-hostile soak fuzz test-security
+.PHONY: lint guest vm test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity soak fuzz test-security
 
 lint: $(VENV)/installed $(JS)/copied
 	cargo fmt --all --check
@@ -91,8 +91,8 @@ bench-vm: guest target/vm/kernel
 	$(SUDO) target/release/hatchway-bench vm
 
 bench:
-	$(call apt,nginx-light libnginx-mod-http-lua lua-cjson libsodium23 nghttp2-client)
-	$(BENCH) requests
+	$(call apt,nginx-light libnginx-mod-http-lua lua-cjson libsodium23 nghttp2-client haproxy postgresql)
+	$(BENCH) tables --docs docs
 
 bench-operations:
 	$(call apt,openssh-client)

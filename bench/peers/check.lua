@@ -3,7 +3,7 @@
 local ffi = require "ffi"
 local cjson = require "cjson.safe"
 local base64url = require("ngx.base64").decode_base64url
-local verified = require("resty.lrucache").new(10000)
+local verified = require("resty.lrucache").new(100000)
 
 ffi.cdef [[
 int sodium_init(void);
@@ -13,7 +13,11 @@ local sodium = ffi.load("libsodium.so.23")
 sodium.sodium_init()
 
 local key = base64url("@KEY@")
-local generations = { demo = @GENERATION@ }
+local generations = {
+@EACH@
+    ["@ID@"] = @GENERATION@,
+@END@
+}
 
 local function verify(token)
     local message, claims, signature = token:match("^([^.]+%.([^.]+))%.([^.]+)$")

@@ -8,6 +8,7 @@ use hatchway_api::peer::{CONTROL_NAME, Peer};
 use hatchway_api::secret::random_hex;
 use hatchway_api::{Secret, now};
 use hatchway_node::identity::certified_key;
+use hatchway_node::identity::new_key;
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::*;
 use rustls::pki_types::CertificateDer;
@@ -32,7 +33,7 @@ impl StoredAuthority {
         let mut params = params(Vec::new(), &format!("Hatchway control {}", random_hex(4)), LIFE)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem().as_str().into() })
     }
 }
@@ -61,7 +62,7 @@ impl Authority {
     pub fn certify_control(&self, host_names: &[String], life: Duration) -> Result<CertifiedKey> {
         let given = host_names.iter().map(|name| name.trim().to_ascii_lowercase());
         let names = [CONTROL_NAME, "localhost", "127.0.0.1", "::1"].map(String::from).into_iter().chain(given);
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         certified_key(&self.sign(names.collect(), &key, life, vec![ServerAuth])?, &key.serialize_pem())
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hatchway_api::event::EventKind;
 use hatchway_api::execution::{Drained, ExecutionUpdate, Registered, Registration, Rest, Retired};
 use hatchway_api::internal::Acknowledgement;
-use hatchway_api::peer::{Peer, ReceiverRole};
+use hatchway_api::peer::{Peer, Pod, ReceiverRole};
 use hatchway_api::{Code, now};
 use hatchway_policy::record::{DrainTimes, RecordState};
 use hatchway_policy::route::{Placement, State};
@@ -69,8 +69,8 @@ impl Control {
             activation: registration.activation.clone(),
             attempt: 1,
         };
-        let (address, receiver) = locate(db, &execution.worker).await?;
-        if let Some(pod) = db.receiver(&execution.worker).await?.and_then(|worker| worker.pod) {
+        let (address, receiver, pod) = locate(db, &execution.worker).await?;
+        if let Some(pod) = pod {
             if execution.substrate != (Substrate::Kubernetes { pod_uid: pod.uid.clone() }) {
                 return Err(bad_request(format!(
                     "worker: {} is in another pod than the substrate names",
@@ -235,7 +235,7 @@ impl Control {
             row.pending.clone().filter(|pending| is_meant(pending) && pending.execution().attempt == ack.attempt);
         match (pending.filter(|_| ack.state == RecordState::Active), ack.refused.clone()) {
             (Some(mut launch), None) => {
-                (launch.placement.address, launch.placement.receiver) = locate(&mut tx, &worker.name).await?;
+                (launch.placement.address, launch.placement.receiver, _) = locate(&mut tx, &worker.name).await?;
                 row.promote(&mut tx, Launch { acknowledged: ack.serial, ..launch }).await?;
             }
             (Some(launch), Some(why)) => {
@@ -256,12 +256,12 @@ impl Control {
     }
 }
 
-/// A worker's address and the id in its certificate.
-async fn locate(db: &mut Db, name: &Name) -> Outcome<(String, u64)> {
+/// A worker's address, the id in its certificate, and its pod.
+async fn locate(db: &mut Db, name: &Name) -> Outcome<(String, u64, Option<Pod>)> {
     let worker = db.receiver(name).await?.filter(|receiver| receiver.peer.role == ReceiverRole::Netgtw);
     let worker = worker.ok_or_else(|| bad_request(format!("worker: no netgtw named {name} has joined")))?;
     let unseen = || fail(Code::Unavailable, format!("the worker {name} has joined, but has not connected yet"));
-    Ok((worker.report.address.ok_or_else(unseen)?, worker.peer.id))
+    Ok((worker.report.address.ok_or_else(unseen)?, worker.peer.id, worker.pod))
 }
 
 fn current(row: &mut SandboxRow, generation: u64) -> Outcome<&mut Launch> {

@@ -15,7 +15,7 @@ pub async fn dial(port: u16) -> Result<Socket, GuestAnswer> {
         match connect(address, port).await {
             // With nothing listening on a high port, the kernel can connect a socket to itself.
             Ok(tcp) if tcp.local_addr().is_ok_and(|own| own.port() == port) => {}
-            Ok(tcp) => return Ok(Socket::new(tcp)),
+            Ok(tcp) => return Socket::tcp(tcp).map_err(|_| GuestAnswer::Unable),
             Err(error) if address.is_ipv4() && error.kind() != ErrorKind::ConnectionRefused => {
                 answer = GuestAnswer::Unable
             }

@@ -12,10 +12,11 @@ use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{GatewayCall, Incoming};
 use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::signal::{Listener, Signal};
-use tokio::io::{AsyncRead, AsyncWrite};
+use hatchway_tunnel::socket::Socket;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Guest, carry};
 
@@ -31,7 +32,7 @@ pub struct Serving {
 }
 
 impl Guest {
-    pub async fn serve(self: Arc<Self>, mut socket: impl AsyncRead + AsyncWrite + Unpin) -> Result<(), Broken> {
+    pub async fn serve(self: Arc<Self>, mut socket: Socket) -> Result<(), Broken> {
         let last_served = self.serving.lock().as_ref().map(|last| last.execution.sandbox.clone());
         hello::write(&mut socket, &GuestHello { last_served }).await?;
         let host: HostHello = timeout(GREETING_LIMIT, hello::read(&mut socket)).await.map_err(|_| Broken::Silent)??;
@@ -40,7 +41,11 @@ impl Guest {
         hello::write(&mut socket, &Welcome {}).await?;
 
         let unclaimed = self.parked.ids();
-        let serving = connection::serve(ReadAhead::new(socket), Pings::OnlyAnswer, |call| self.answer(call, &link));
+        let (guest, served) = (self.clone(), link.clone());
+        let serving =
+            connection::serve(ReadAhead::new(socket), Pings::OnlyAnswer, move |call| guest.answer(call, &served));
+        // In a task of its own, so that each frame does not poll what follows.
+        let serving = AbortOnDropHandle::new(tokio::spawn(serving));
         // Timed from here, and not from the park: the sandbox may have been frozen in between.
         let expiry = async {
             sleep(hold).await;
@@ -50,7 +55,7 @@ impl Guest {
             replaced.cancelled().await;
         };
         tokio::select! {
-            ended = serving => ended,
+            ended = serving => ended.unwrap_or(Err(Broken::Reset)),
             () = expiry => Ok(()),
             () = replaced.cancelled() => Ok(()),
         }

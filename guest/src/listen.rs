@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hatchway_tunnel::hello::{GUEST_PORT, read_line};
+use hatchway_tunnel::socket::Socket;
 use hatchway_tunnel::{Broken, unix};
 use procfs::process::Process;
 use rustix::process::getuid;
@@ -50,9 +51,7 @@ impl Listener {
             Self::Vsock(listener) => {
                 let (socket, peer) = listener.accept().await?;
                 if peer.cid() == VMADDR_CID_HOST {
-                    // tokio's own stream only reads and writes the descriptor, and unlike this one it gathers writes.
-                    let socket = UnixStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
-                    tokio::spawn(guest.clone().serve(socket));
+                    tokio::spawn(guest.clone().serve(Socket::link(socket.as_fd().try_clone_to_owned()?)?));
                 }
             }
             Self::Unix(listener) => {
@@ -73,7 +72,7 @@ async fn stand_in(mut socket: UnixStream, guest: Arc<Guest>) -> Result<(), Broke
         return Err(Broken::Garbled);
     }
     socket.write_all(b"OK 1\n").await?;
-    guest.serve(socket).await
+    guest.serve(Socket::link(socket.into_std()?)?).await
 }
 
 /// The guest's own user, and no process of the sandbox's. Those all descend from the guest, which adopts orphans.

@@ -14,6 +14,7 @@ use hatchway_policy::record::Record;
 use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{Caller, GatewayCall, GuestAnswer, Open};
 use hatchway_tunnel::read_ahead::ReadAhead;
+use hatchway_tunnel::socket::Socket;
 use hatchway_tunnel::stream::Wire;
 use hatchway_tunnel::{Broken, connection};
 use tokio::sync::watch;
@@ -88,7 +89,7 @@ pub async fn establish(record: &Record, expected: Expected<'_>) -> Result<(Pins,
             let Record { execution, environment, drain, .. } = record.clone();
             hello::write(&mut socket, &HostHello { execution, hold: drain.hold, environment }).await?;
             let Welcome {} = hello::read(&mut socket).await?;
-            connection::connect(ReadAhead::new(socket)).await
+            connection::connect(ReadAhead::new(Socket::link(socket.into_std()?)?)).await
         };
         let (caller, frames) = greeting.await.map_err(guest_failed)?;
         Ok((pins, Greeted { caller, frames: frames.boxed() }))

@@ -13,6 +13,7 @@ use futures_util::FutureExt;
 use hatchway_node::crowd::Place;
 use hatchway_node::listen;
 use hatchway_tunnel::coalesce::Coalesced;
+use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::socket::Socket;
 use hatchway_tunnel::{CHUNK, WINDOW};
 use http::{Request, Response, StatusCode};
@@ -55,11 +56,13 @@ async fn connection(core: Arc<Core>, place: Place, mut tcp: TcpStream, mut clien
         };
         client = behind;
     }
-    let (socket, limit) = (Socket::new(tcp), settings.head_timeout);
+    let (Ok(socket), limit) = (Socket::tcp(tcp), settings.head_timeout) else { return };
     let visit = Visit::new(core, place, client, tls.is_none());
     visit.conduct.arrive().await;
     let Some(tls) = tls else { return serve_http1(Transport::Left(socket), visit).await };
-    let Ok(Ok(stream)) = Box::pin(timeout(limit, tls.accept(socket).map(|tls| tls.map(Box::new)))).await else {
+    let Ok(Ok(stream)) =
+        Box::pin(timeout(limit, tls.accept(ReadAhead::new(socket)).map(|tls| tls.map(Box::new)))).await
+    else {
         return;
     };
     if stream.get_ref().1.alpn_protocol() == Some(b"h2") {

@@ -123,6 +123,10 @@ impl Outlook {
     }
 }
 
+pub fn needs_confining(name: &HeaderName) -> bool {
+    name == SET_COOKIE || name == CLEAR_SITE_DATA
+}
+
 /// Keeps an app from reaching its siblings, or Hatchway's own cookie, through the browser.
 pub fn confine(fields: &mut HeaderMap) {
     if let Entry::Occupied(cookies) = fields.entry(SET_COOKIE) {

@@ -31,7 +31,26 @@ pub struct Caller {
     pub waited: bool,
 }
 
+impl Caller {
+    fn of(entry: Arc<Entry>, waited: bool) -> Result<Self, Denial> {
+        let route = match &**entry.standing.load() {
+            Standing::Granted(_) => entry.sandbox.route().clone(),
+            Standing::Denied(rejection) => return Err(Denial::Rejected(*rejection)),
+            Standing::Overdrawn(overdrawn) => return Err(Refusal::from(*overdrawn).into()),
+            Standing::Unknown => None,
+        };
+        Ok(Self { route: route.ok_or_else(Refusal::control_unreachable)?, entry, waited })
+    }
+}
+
 impl Visit {
+    /// What [`Visit::identify`] would find, for a credential in a header whose grant is at hand.
+    pub fn recognise(&self, credential: &Credential<'_>, target: &Target<'_>) -> Option<Caller> {
+        let Credential::Header(text) = credential else { return None };
+        let caller = Caller::of(self.find(Key::Presented(text), &target.sandbox, target.purpose)?, false).ok()?;
+        target.purpose.port().is_none_or(|port| !caller.route.profile.only_h2c(port)).then_some(caller)
+    }
+
     pub async fn identify<'a>(
         &self,
         credential: &Credential<'_>,
@@ -40,10 +59,10 @@ impl Visit {
     ) -> Result<Caller, Refusal> {
         let identified = match credential {
             Credential::Header(text) => self.enter(Key::Presented(text), target).await,
-            Credential::Link(text) => Box::pin(self.enter_as_browser(text, target)).await,
-            Credential::Cookie(text) => Box::pin(self.enter_by_cookie(text, target, fetch())).await,
-            Credential::Signed(signer) => Box::pin(self.enter(Key::Vouched(*signer), target)).await,
-            Credential::None => Box::pin(self.enter_public(target)).await,
+            Credential::Link(text) => self.enter_as_browser(text, target).await,
+            Credential::Cookie(text) => self.enter_by_cookie(text, target, fetch()).await,
+            Credential::Signed(signer) => self.enter(Key::Vouched(*signer), target).await,
+            Credential::None => self.enter_public(target).await,
         };
         identified.map_err(|denial| match denial {
             Denial::Rejected(rejection) => {
@@ -95,35 +114,37 @@ impl Visit {
     async fn enter(&self, key: Key<'_>, target: &Target<'_>) -> Result<Caller, Denial> {
         let sandbox = &*target.sandbox;
         let Purpose::ServicePort { port, protocol: Protocol::Http } = target.purpose else {
-            return Box::pin(self.enter_for(key, sandbox, target.purpose)).await;
+            return self.enter_for(key, sandbox, target.purpose).await;
         };
         let entered = self.enter_for(key, sandbox, target.purpose).await;
         let is_h2c = match &entered {
             Ok(caller) => caller.route.profile.only_h2c(port),
             Err(Denial::Rejected(Rejection::Deny(Reason::Protocol))) => {
-                Box::pin(self.look_out(sandbox)).await.is_ok_and(|route| route.profile.only_h2c(port))
+                self.look_out(sandbox).await.is_ok_and(|route| route.profile.only_h2c(port))
             }
             Err(_) => false,
         };
         if is_h2c {
-            Box::pin(self.enter_for(key, sandbox, Purpose::ServicePort { port, protocol: Protocol::H2c })).await
+            self.enter_for(key, sandbox, Purpose::ServicePort { port, protocol: Protocol::H2c }).await
         } else {
             entered
         }
     }
 
     async fn enter_for(&self, key: Key<'_>, sandbox: &str, purpose: Purpose) -> Result<Caller, Denial> {
-        let (entry, waited) = match self.core.proxy.grants.find(&key.digest(sandbox), sandbox, purpose) {
+        let (entry, waited) = match self.find(key, sandbox, purpose) {
             Some(entry) if !entry.is_unknown() => (entry, false),
             found => (Box::pin(self.enquire(found, key, sandbox, purpose)).await?, true),
         };
-        let route = match &**entry.standing.load() {
-            Standing::Granted(_) => entry.sandbox.route().clone(),
-            Standing::Denied(rejection) => return Err(Denial::Rejected(*rejection)),
-            Standing::Overdrawn(overdrawn) => return Err(Refusal::from(*overdrawn).into()),
-            Standing::Unknown => None,
+        Caller::of(entry, waited)
+    }
+
+    fn find(&self, key: Key<'_>, sandbox: &str, purpose: Purpose) -> Option<Arc<Entry>> {
+        let digest = match key {
+            Key::Presented(text) => self.last_credential.digest(text.as_bytes()),
+            key => key.digest(sandbox),
         };
-        Ok(Caller { route: route.ok_or_else(Refusal::control_unreachable)?, entry, waited })
+        self.core.proxy.grants.find(&digest, sandbox, purpose)
     }
 
     /// Has control asked about a credential, unless that is under way, and waits for its answer.

@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
 use hatchway_node::metrics::limit_reached;
+use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::socket::Socket;
 use http::StatusCode;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
@@ -28,7 +29,7 @@ const LINGER_BYTES: u64 = 16 << 20;
 /// What a client that is being slowed is read for, between its waits.
 const SLOWED_READ: usize = 1024;
 
-pub type Transport = Either<Socket, Box<TlsStream<Socket>>>;
+pub type Transport = Either<Socket, Box<TlsStream<ReadAhead<Socket>>>>;
 
 pub struct ClientIo {
     transport: Transport,

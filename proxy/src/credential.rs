@@ -4,13 +4,17 @@ use std::borrow::Cow;
 
 use hatchway_api::guest::socket::TOKEN_PROTOCOL;
 use hatchway_api::{Digest, headers};
-use hatchway_policy::Purpose;
+use hatchway_policy::{Purpose, capability};
 use http::header::{COOKIE, SEC_WEBSOCKET_PROTOCOL};
 use http::request::Parts;
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 
 use crate::refusal::Refusal;
 use crate::target::{Target, single, words};
+
+/// Of SHA-256. Less than this, as a token is, costs no more to hash than to remember.
+const TWO_BLOCKS: usize = 128;
 
 pub enum Credential<'a> {
     Header(&'a str),
@@ -39,6 +43,25 @@ impl<'a> Credential<'a> {
                 .or_else(|| cookie_token(head).map(Self::Cookie)),
         };
         Ok(found.unwrap_or(Self::None))
+    }
+}
+
+/// Saves hashing a capability again when a connection repeats it. It saves no lookup and no check.
+#[derive(Default)]
+pub struct LastCredential(Mutex<Option<(Box<[u8]>, Digest)>>);
+
+impl LastCredential {
+    pub fn digest(&self, text: &[u8]) -> Digest {
+        if !(TWO_BLOCKS..=capability::MAX_LENGTH).contains(&text.len()) {
+            return Digest::of(text);
+        }
+        // With no early end: behind a load balancer, the last one was another client's.
+        let is_same =
+            |last: &[u8]| last.len() == text.len() && last.iter().zip(text).fold(0, |sum, (a, b)| sum | (a ^ b)) == 0;
+        match &mut *self.0.lock() {
+            Some((last, digest)) if is_same(last) => *digest,
+            last => last.insert((text.into(), Digest::of(text))).1,
+        }
     }
 }
 

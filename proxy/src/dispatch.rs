@@ -96,7 +96,10 @@ async fn answer(request: Request<Incoming>, visit: &Arc<Visit>, receipt: &mut Re
         return Err(Refusal::new(Code::Forbidden, "operation", "there is no such control operation"));
     }
 
-    let Caller { entry, route, waited } = visit.identify(&credential, &target, || browser::fetch(&head, own)).await?;
+    let Caller { entry, route, waited } = match visit.recognise(&credential, &target) {
+        Some(caller) => caller,
+        None => Box::pin(visit.identify(&credential, &target, || browser::fetch(&head, own))).await?,
+    };
     let (purpose, navigation) = (entry.purpose, browser::is_navigation(&head, receipt.form));
     (receipt.purpose, receipt.entry) = (Some(purpose), Some(entry.clone()));
     visit.place.make_known()?;

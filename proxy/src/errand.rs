@@ -27,6 +27,8 @@ pub struct Errand<'a> {
     started: Instant,
     now: Time,
     admitted: bool,
+    /// Until it is used, to save reading the clock again.
+    admitted_at: Option<Instant>,
 }
 
 pub struct Answered {
@@ -54,7 +56,7 @@ impl<'a> Errand<'a> {
     pub fn new(core: &'a Arc<Core>, entry: Arc<Entry>, navigation: bool, started: Instant) -> Self {
         let now = now();
         let journey = Journey::new(entry, Traveller::Request { navigation }, now + core.proxy.settings.hold);
-        Self { core, journey, started, now, admitted: false }
+        Self { core, journey, started, now, admitted: false, admitted_at: None }
     }
 
     /// The check of every request, on new and kept-alive connections alike. `then` is given the pass, and the time.
@@ -66,7 +68,8 @@ impl<'a> Errand<'a> {
                 Ok(found) => {
                     if !std::mem::replace(&mut self.admitted, true) {
                         HOT.checkpoint.admitted();
-                        HOT.admit.observe(self.started.elapsed().as_secs_f64());
+                        let at = *self.admitted_at.insert(Instant::now());
+                        HOT.admit.observe((at - self.started).as_secs_f64());
                         self.journey.entry.sandbox.usage.request_began();
                     }
                     return Ok(found);
@@ -100,7 +103,8 @@ impl<'a> Errand<'a> {
                         (Tunnel::start(core, &self.journey.entry, opened), false)
                     }
                 };
-            let (sent_at, spare) = (Instant::now(), upload.copy());
+            let (sent_at, spare) =
+                (self.admitted_at.take().filter(|_| reused).unwrap_or_else(Instant::now), upload.copy());
             tunnel.send(self.journey.entry.clone(), upload, sent_at);
             let (mut decoder, is_head) = (Decoder::new(core.proxy.settings.max_head as usize), method == Method::HEAD);
             let unanswered = match poll_fn(|cx| tunnel.poll_read(cx, |stream| decoder.head(stream, is_head))).await {

@@ -31,7 +31,7 @@ impl Onward<'_> {
     /// The head in HTTP/1.1. `length` is the body's, if that is known. The framing is always stated afresh, so that the
     /// app cannot read it otherwise than the proxy did. hyper has refused any name, value or target with a line break.
     pub fn http1(&self, length: Option<u64>) -> Bytes {
-        let (fields, target, mut out) = (&self.head.headers, self.target(), Vec::with_capacity(512));
+        let (fields, target, mut out) = (&self.head.headers, self.target(), Vec::with_capacity(1024));
         let slash = if target.starts_with(['/', '*']) { "" } else { "/" };
         for part in [self.head.method.as_str(), " ", slash, &target, " HTTP/1.1\r\n"] {
             out.extend_from_slice(part.as_bytes());
@@ -186,13 +186,18 @@ pub fn response(head: &mut response::Parts, websocket: bool, generation: HeaderV
     if switching && !(websocket && lists(fields, &UPGRADE, "websocket")) {
         return Err(Refusal::bad_response("the app switched to a protocol that the request did not ask for"));
     }
-    let one_hop = OneHop::of(fields);
-    fields.retain(|name, _| name == CONTENT_LENGTH || !one_hop.has(name));
+    let (one_hop, mut reaches_browser) = (OneHop::of(fields), false);
+    fields.retain(|name, _| {
+        reaches_browser |= browser::needs_confining(name);
+        name == CONTENT_LENGTH || !one_hop.has(name)
+    });
     if switching {
         fields.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
         fields.insert(UPGRADE, HeaderValue::from_static("websocket"));
     }
-    browser::confine(fields);
+    if reaches_browser {
+        browser::confine(fields);
+    }
     fields.insert(headers::GENERATION, generation);
     Ok(())
 }

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use tokio::time::Instant;
 
 use crate::conduct::Conduct;
+use crate::credential::LastCredential;
 use crate::metrics::{CONNECTIONS, Counted};
 use crate::{Core, h2c};
 
@@ -21,6 +22,7 @@ pub struct Visit {
     pub conduct: Conduct,
     pub h2c: h2c::Connections,
     pub unread: Unread,
+    pub last_credential: LastCredential,
     /// Bytes have come since the last response, and have not made a whole head yet.
     pub in_head: AtomicBool,
     /// That head states its body's length in both ways.
@@ -38,9 +40,21 @@ impl Visit {
         let client = Client { address: address.to_string(), is_plain, is_load_balancer, is_local };
         let own_address = (!is_load_balancer).then_some(address).inspect(|address| place.comes_from(*address));
         let conduct = core.proxy.addresses.conduct(own_address);
-        let (h2c, unread, is_ambiguous, answering) = Default::default();
+        let (h2c, unread, last_credential, is_ambiguous, answering) = Default::default();
         let (in_head, _open) = (true.into(), Counted::new(&CONNECTIONS));
-        Arc::new(Self { core, client, place, conduct, h2c, unread, in_head, is_ambiguous, answering, _open })
+        Arc::new(Self {
+            core,
+            client,
+            place,
+            conduct,
+            h2c,
+            unread,
+            last_credential,
+            in_head,
+            is_ambiguous,
+            answering,
+            _open,
+        })
     }
 
     pub fn serve(self: &Arc<Self>, now: Instant) -> Serving {

@@ -85,9 +85,8 @@ impl Forward {
             loop {
                 let ((tcp, _), sandbox) = (listen::accept(&listener).await, sandbox.clone());
                 tokio::spawn(async move {
-                    join(&sandbox, port, Socket::new(tcp))
-                        .await
-                        .map_err(|error| eprintln!("hatchway: {}", print::plain(&error.to_string())))
+                    let joined = async { join(&sandbox, port, Socket::tcp(tcp)?).await };
+                    joined.await.map_err(|error| eprintln!("hatchway: {}", print::plain(&error.to_string())))
                 });
             }
         };

@@ -6,7 +6,7 @@ use ed25519_dalek::SigningKey;
 use hatchway_api::peer::{Peer, ReceiverRole};
 use hatchway_control::Storage;
 use hatchway_node::identity::Identity;
-use hatchway_node::{Node, ReceiverSettings, files};
+use hatchway_node::{Node, files};
 use hatchway_policy::{Purpose, SandboxId};
 use hatchway_testkit::{Up, soon};
 use hatchway_tunnel::open::{Caller, GuestAnswer, Open, ProxyCall, Resume, TunnelId, Verdict};
@@ -28,17 +28,7 @@ pub async fn signing_key(up: &Up) -> SigningKey {
 
 /// Joins as any receiver does, and never follows the feed.
 pub async fn join(up: &Up, role: ReceiverRole, name: &str) -> Arc<Node> {
-    let flags = up.receiver_flags(role, name).await;
-    let settings = ReceiverSettings {
-        control: flags["control"].clone(),
-        name: name.parse().unwrap(),
-        dir: flags["state-dir"].clone().into(),
-        join_token_file: Some(flags["join-token-file"].clone().into()),
-        service_account_token_file: None,
-        control_ca_file: None,
-        metrics: "127.0.0.1:0".parse().unwrap(),
-    };
-    Node::start(&settings, role, None).await.unwrap()
+    hatchway_testkit::manual::join(&up.operator, &up.running.control, up.path(name), role, None).await
 }
 
 /// One of `up`'s workers, to be spoken to directly.

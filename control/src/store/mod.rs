@@ -13,35 +13,35 @@ mod fleet;
 mod open;
 mod replicas;
 mod sandboxes;
+mod writing;
 
 use std::hash::{BuildHasher, RandomState};
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hatchway_api::Digest;
-use hatchway_api::event::Event;
 use hatchway_policy::{Name, SandboxId, Time, Uid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::any::AnyArguments;
 use sqlx::pool::PoolConnection;
 use sqlx::{Any, AnyConnection, AnyPool, Row, Transaction};
-use tokio::sync::{Mutex, MutexGuard, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 pub use self::credentials::{JoinTokenRow, TokenRow};
 pub use self::feed::{Audience, EVENTS, Happening};
 pub use self::fleet::ReceiverRow;
 pub use self::open::Database;
+pub use self::writing::Tx;
 use crate::vault::Vault;
 
 pub struct Store {
     database: Database,
     pool: AnyPool,
     vault: Arc<Vault>,
-    turn: Mutex<()>,
+    turns: writing::Turns,
     /// Topics share these by hash. A waiter that is woken for another's topic only looks once more.
     bells: Vec<watch::Sender<()>>,
     hasher: RandomState,
@@ -50,7 +50,14 @@ pub struct Store {
 impl Store {
     pub async fn open(database: Database, vault: Vault) -> Result<Self> {
         let (pool, bells) = (database.connect().await?, (0..256).map(|_| watch::Sender::new(())).collect());
-        Ok(Self { database, pool, vault: Arc::new(vault), turn: Mutex::new(()), bells, hasher: RandomState::new() })
+        Ok(Self {
+            database,
+            pool,
+            vault: Arc::new(vault),
+            turns: Default::default(),
+            bells,
+            hasher: RandomState::new(),
+        })
     }
 
     pub fn connections(&self) -> usize {
@@ -59,16 +66,6 @@ impl Store {
 
     pub async fn read(&self) -> Result<Db> {
         Ok(Db { connection: Connection::Reading(self.pool.acquire().await?), vault: self.vault.clone() })
-    }
-
-    pub async fn write(&self) -> Result<Tx<'_>> {
-        let turn = self.turn.lock().await;
-        let mut tx = self.pool.begin().await?;
-        // Takes the write lock first. Replicas queue on it, and SQLite cannot upgrade a read lock.
-        let lock = sqlx::query_scalar::<_, i64>("UPDATE store SET position = position RETURNING position");
-        let position = lock.fetch_one(&mut *tx).await? as u64;
-        let db = Db { connection: Connection::Writing(tx), vault: self.vault.clone() };
-        Ok(Tx { db, store: self, position, topics: Vec::new(), events: Vec::new(), _turn: turn })
     }
 
     /// Calls `look` until it finds something or `limit` has passed, and again after each write to one of `topics`.
@@ -141,58 +138,6 @@ impl Db {
 
     pub async fn position(&mut self) -> Result<u64> {
         Ok(sql!("SELECT position FROM store").fetch_one(self.connection()).await?.try_get::<i64, _>(0)? as u64)
-    }
-}
-
-/// One write. Dropped without [`Tx::commit`], it changes nothing.
-pub struct Tx<'a> {
-    db: Db,
-    store: &'a Store,
-    position: u64,
-    topics: Vec<String>,
-    events: Vec<Event>,
-    _turn: MutexGuard<'a, ()>,
-}
-
-impl Tx<'_> {
-    pub fn next_position(&mut self) -> u64 {
-        self.position += 1;
-        self.position
-    }
-
-    pub fn lift_position(&mut self, floor: u64) {
-        self.position = self.position.max(floor);
-    }
-
-    /// Returns once it is on disk. Only then are waiters woken and the audit log written.
-    pub async fn commit(mut self) -> Result<()> {
-        self.db.run(sql!("UPDATE store SET position = $1", self.position)).await?;
-        self.tell_replicas().await?;
-        if let Connection::Writing(tx) = self.db.connection {
-            tx.commit().await?;
-        }
-        for topic in &self.topics {
-            self.store.ring(topic);
-        }
-        for Event { position, kind, actor, sandbox, generation, subject, .. } in self.events {
-            let sandbox = sandbox.as_ref().map(SandboxId::as_str);
-            tracing::info!(target: "audit", position, actor, sandbox, generation, subject, "{kind}");
-        }
-        Ok(())
-    }
-}
-
-impl Deref for Tx<'_> {
-    type Target = Db;
-
-    fn deref(&self) -> &Db {
-        &self.db
-    }
-}
-
-impl DerefMut for Tx<'_> {
-    fn deref_mut(&mut self) -> &mut Db {
-        &mut self.db
     }
 }
 

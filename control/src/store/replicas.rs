@@ -6,7 +6,7 @@ use anyhow::Result;
 use sqlx::postgres::PgListener;
 use tokio::time::{sleep, timeout};
 
-use super::{Database, Store, Tx};
+use super::{Database, Db, Store};
 
 const CHANNEL: &str = "hatchway";
 /// Stands for every topic, when they do not fit in one notification.
@@ -15,19 +15,16 @@ const LARGEST_PAYLOAD: usize = 7000;
 /// A connection that has died in silence is found in twice this.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
-impl Tx<'_> {
+impl Store {
     /// They are told when it commits.
-    pub(super) async fn tell_replicas(&mut self) -> Result<()> {
-        if matches!(self.store.database, Database::Postgres(_)) && !self.topics.is_empty() {
-            let topics =
-                Some(self.topics.join(" ")).filter(|all| all.len() < LARGEST_PAYLOAD).unwrap_or(EVERYTHING.into());
-            self.run(sql!("SELECT count(*) FROM pg_notify($1, $2)", CHANNEL, topics)).await?;
+    pub(super) async fn tell_replicas(&self, db: &mut Db, topics: &[String]) -> Result<()> {
+        if matches!(self.database, Database::Postgres(_)) && !topics.is_empty() {
+            let topics = Some(topics.join(" ")).filter(|all| all.len() < LARGEST_PAYLOAD).unwrap_or(EVERYTHING.into());
+            db.run(sql!("SELECT count(*) FROM pg_notify($1, $2)", CHANNEL, topics)).await?;
         }
         Ok(())
     }
-}
 
-impl Store {
     /// Never returns.
     pub async fn hear_replicas(&self) {
         let Database::Postgres(url) = &self.database else { return std::future::pending().await };

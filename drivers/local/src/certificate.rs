@@ -6,6 +6,7 @@ use anyhow::Result;
 use hatchway_api::now;
 use hatchway_api::secret::random_hex;
 use hatchway_node::files;
+use hatchway_node::identity::new_key;
 use hatchway_node::identity::{certified_key, expiry};
 use rcgen::*;
 
@@ -33,10 +34,10 @@ pub fn ensure(directory: &Directory, domain: &str) -> Result<String> {
     let mut authority = params(Vec::new(), &format!("Hatchway up {}", random_hex(4)))?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+    let authority = CertifiedIssuer::self_signed(authority, new_key()?)?;
 
     let names = [&format!("*.{domain}"), domain, "localhost", "127.0.0.1", "::1"];
-    let (mut leaf, key) = (params(names.map(String::from).into(), domain)?, KeyPair::generate()?);
+    let (mut leaf, key) = (params(names.map(String::from).into(), domain)?, new_key()?);
     leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     leaf.use_authority_key_identifier_extension = true;
     files::write(&authority_file, authority.pem().as_bytes())?;

@@ -17,7 +17,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier};
+use rustls::{CipherSuite, ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -218,7 +218,10 @@ pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
 
 /// The one source of cryptography for TLS.
 pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(aws_lc_rs::default_provider())
+    let mut provider = aws_lc_rs::default_provider();
+    // First, as in browsers: it has fewer rounds than AES-256, and the quicker hash.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
 }
 
 pub fn tls_client() -> ConfigBuilder<ClientConfig, WantsVerifier> {

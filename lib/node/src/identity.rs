@@ -34,9 +34,14 @@ impl Identity {
     }
 }
 
+/// P-256, which is several times quicker than rcgen's own choice.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 /// A new private key and a request to certify it, both in PEM.
 pub fn key_and_request() -> Result<(Secret, String)> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok((key.serialize_pem().as_str().into(), CertificateParams::default().serialize_request(&key)?.pem()?))
 }
 

@@ -1,35 +1,62 @@
-//! Reads many frames in one system call: h2 and rustls each ask for only a few kilobytes at a time.
+//! Reads many frames or records in one system call: h2 and rustls each ask for only a few kilobytes at a time.
 
+use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::io::poll_read_buf;
 
 use crate::{BULK, CHUNK};
 
-/// Goes directly on the socket, beneath any TLS.
-pub struct ReadAhead<T>(BufReader<T>);
+thread_local! {
+    /// Lent to whichever socket has bytes to hold, so that an idle one has no buffer.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
-impl<T: AsyncRead> ReadAhead<T> {
+/// Goes directly on the socket, beneath any TLS.
+pub struct ReadAhead<T> {
+    socket: T,
+    ahead: Vec<u8>,
+    given: usize,
+    /// The last read brought more than its caller had room for, or may have.
+    is_behind: bool,
+}
+
+impl<T> ReadAhead<T> {
     pub fn new(socket: T) -> Self {
-        Self(BufReader::with_capacity(CHUNK, socket))
+        Self { socket, ahead: Vec::new(), given: 0, is_behind: false }
     }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for ReadAhead<T> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if buf.remaining() >= BULK && self.0.buffer().is_empty() {
-            Pin::new(self.0.get_mut()).poll_read(cx, buf)
-        } else {
-            Pin::new(&mut self.0).poll_read(cx, buf)
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (Self { socket, ahead, given, is_behind }, mut polled) = (self.get_mut(), Poll::Ready(Ok(())));
+        if ahead.is_empty() {
+            if !*is_behind || buf.remaining() >= BULK {
+                ready!(Pin::new(socket).poll_read(cx, buf))?;
+                *is_behind |= buf.remaining() == 0;
+                return polled;
+            }
+            (*ahead, *given) = (SPARE.take(), 0);
+            ahead.reserve_exact(2 * CHUNK);
+            polled = poll_read_buf(Pin::new(socket), cx, ahead).map_ok(|count| *is_behind = count >= buf.remaining());
         }
+        let count = buf.remaining().min(ahead.len() - *given);
+        buf.put_slice(&ahead[*given..][..count]);
+        *given += count;
+        if *given == ahead.len() {
+            ahead.clear();
+            SPARE.set(std::mem::take(ahead));
+        }
+        polled
     }
 }
 
-impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
+        Pin::new(&mut self.socket).poll_write(cx, buf)
     }
 
     fn poll_write_vectored(
@@ -37,18 +64,18 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write_vectored(cx, bufs)
+        Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.0.is_write_vectored()
+        self.socket.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.socket).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }

@@ -1,58 +1,120 @@
-//! A TCP socket at either end of a stream.
+//! A socket at the end of a stream, or under a connection that carries many.
+//!
+//! It makes its own system calls. tokio's streams ask the runtime before each write, and go through the C library's
+//! points of cancellation. They also always listen for room to write, which a Unix socket or VSOCK announces each time
+//! that its peer reads, and that would wake a process for nothing after each write.
 
-use std::io::{self, IoSlice};
+#![expect(unsafe_code, reason = "the kernel reads into memory that is not initialised, and tokio is given descriptors")]
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-/// Dropped without having been shut down, it resets its connection, so that nothing cut short looks whole.
+use crate::BULK;
+
 #[derive(Debug)]
 pub struct Socket {
-    tcp: TcpStream,
-    shut: bool,
+    socket: AsyncFd<OwnedFd>,
+    kind: Kind,
+    is_blocked: bool,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Tcp {
+        is_shut: bool,
+    },
+    /// With a second descriptor to listen for room on, for as long as writes are being blocked.
+    Link(Option<AsyncFd<OwnedFd>>),
 }
 
 impl Socket {
-    pub fn new(tcp: TcpStream) -> Self {
-        // Failing this, the socket has already closed, and the first read will say so.
-        _ = tcp.set_nodelay(true);
-        Self { tcp, shut: false }
+    /// Dropped without having been shut down, it resets its connection, so that nothing cut short looks whole.
+    pub fn tcp(tcp: TcpStream) -> io::Result<Self> {
+        tcp.set_nodelay(true)?;
+        let socket = register(tcp.into_std()?.into(), Interest::READABLE | Interest::WRITABLE)?;
+        Ok(Self { socket, kind: Kind::Tcp { is_shut: false }, is_blocked: false })
     }
+
+    /// A Unix socket or VSOCK, which does not block.
+    pub fn link(socket: impl Into<OwnedFd>) -> io::Result<Self> {
+        Ok(Self { socket: register(socket.into(), Interest::READABLE)?, kind: Kind::Link(None), is_blocked: false })
+    }
+}
+
+fn register(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: it is owned, and nothing here takes it out or replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if !self.shut {
-            _ = SockRef::from(&self.tcp).set_linger(Some(Duration::ZERO));
+        if let Kind::Tcp { is_shut: false } = self.kind {
+            _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
         }
     }
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tcp).poll_read(cx, buf)
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        loop {
+            let mut readable = ready!(self.socket.poll_read_ready(cx))?;
+            // SAFETY: `recv` only writes to it.
+            let receive = |socket: &_| Ok(net::recv(socket, unsafe { buf.unfilled_mut() }, RecvFlags::empty())?.1);
+            let Ok(count) = readable.try_io(receive) else { continue };
+            let count = count?;
+            // It has been drained, which saves the call that would find that out.
+            if (1..buf.remaining()).contains(&count) {
+                readable.clear_ready();
+            }
+            // SAFETY: that many have just been written.
+            unsafe { buf.assume_init(count) };
+            buf.advance(count);
+            return Poll::Ready(Ok(()));
+        }
     }
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.tcp).poll_write(cx, buf)
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match bufs {
-            // Most often one TLS record, and `send` skips the file layer that `writev` goes through.
-            [only] => Pin::new(&mut self.tcp).poll_write(cx, only),
-            _ => Pin::new(&mut self.tcp).poll_write_vectored(cx, bufs),
+        let Self { socket, kind, is_blocked } = self.get_mut();
+        let send = |socket: &AsyncFd<OwnedFd>| -> io::Result<usize> {
+            Ok(match bufs {
+                [only] => net::send(socket, only, SendFlags::NOSIGNAL),
+                _ => net::sendmsg(socket, bufs, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL),
+            }?)
+        };
+        let mut sent = if *is_blocked { Err(ErrorKind::WouldBlock.into()) } else { send(socket) };
+        while sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            *is_blocked = true;
+            let waiting = match kind {
+                Kind::Tcp { .. } => &*socket,
+                Kind::Link(Some(second)) => second,
+                Kind::Link(none) => none.insert(register(socket.get_ref().try_clone()?, Interest::WRITABLE)?),
+            };
+            sent = ready!(waiting.poll_write_ready(cx))?.try_io(send).unwrap_or(sent);
         }
+        *is_blocked = false;
+        // In a bulk transfer it would soon be blocked again.
+        if let (Kind::Link(second), Ok(..BULK)) = (kind, &sent) {
+            *second = None;
+        }
+        Poll::Ready(sent)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -63,9 +125,11 @@ impl AsyncWrite for Socket {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.tcp).poll_shutdown(cx))?;
-        self.shut = true;
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        net::shutdown(&self.socket, Shutdown::Write)?;
+        if let Kind::Tcp { is_shut } = &mut self.kind {
+            *is_shut = true;
+        }
         Poll::Ready(Ok(()))
     }
 }

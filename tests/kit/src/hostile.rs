@@ -39,6 +39,20 @@ impl Attack {
         Self::RandomTokens,
     ];
 
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DrippedHeads => "dripped heads",
+            Self::DrippedBodies => "dripped bodies",
+            Self::OversizedHeads => "oversized heads",
+            Self::AmbiguousLengths => "ambiguous lengths",
+            Self::DisagreeingHosts => "a Host that disagrees",
+            Self::RapidResets => "rapid resets",
+            Self::EndlessContinuations => "endless continuation frames",
+            Self::DataBehindUpgrades => "data behind a refused upgrade",
+            Self::RandomTokens => "random tokens",
+        }
+    }
+
     /// `visitor` has a good token for a witness, at which no POST to `/once` may arrive.
     pub async fn make(self, visitor: &Visitor) -> Result<()> {
         let post = |fields: &str| visitor.head("POST /once/smuggled/client/1", fields);

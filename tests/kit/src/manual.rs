@@ -1,15 +1,20 @@
 //! Sandboxes that a test orchestrates by hand, so that it can leave a predecessor alive or register a wrong thing.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::process::{self, Started};
 use crate::{App, Up, free_port};
 use hatchway_api::execution::{Registered, Registration};
+use hatchway_api::operator::NewJoinToken;
+use hatchway_api::peer::ReceiverRole;
 use hatchway_api::sandbox::NewSandbox;
 use hatchway_api::secret::random_hex;
+use hatchway_client::Client;
+use hatchway_node::{Node, ReceiverSettings, files};
 use hatchway_policy::profile::OpenPort;
 use hatchway_policy::record::Endpoint;
-use hatchway_policy::{Profile, Substrate};
+use hatchway_policy::{Name, Profile, Substrate};
 use serde_json::Value;
 
 /// Its guests all dial one witness, which tells them apart by their process ids.
@@ -47,6 +52,29 @@ impl Manual {
     pub async fn requests_through(&self, launch: &Launch) -> u64 {
         self.app.tally().await.by_dialler.get(&launch.guest.pid()).copied().unwrap_or_default()
     }
+}
+
+/// Joins as any receiver does, under the name of `dir`, and does not follow the feed.
+pub async fn join(
+    operator: &Client,
+    control: &str,
+    dir: PathBuf,
+    role: ReceiverRole,
+    address: Option<String>,
+) -> Arc<Node> {
+    let name: Name = dir.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    let (new, file) = (NewJoinToken { role, name: Some(name.clone()), ttl: None }, dir.with_extension("join"));
+    files::write_secret(&file, &operator.create_join_token(&new).await.unwrap().token).unwrap();
+    let settings = ReceiverSettings {
+        control: control.into(),
+        name,
+        dir,
+        join_token_file: Some(file),
+        service_account_token_file: None,
+        control_ca_file: None,
+        metrics: "127.0.0.1:0".parse().unwrap(),
+    };
+    Node::start(&settings, role, address).await.unwrap()
 }
 
 /// A guest and its bridge.

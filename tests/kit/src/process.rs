@@ -105,7 +105,7 @@ pub fn family(pid: i32) -> Vec<i32> {
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Cost {
-    /// User and system time.
+    /// User and system time, of the threads that it has now.
     pub cpu: Duration,
     /// In bytes, as are the next two.
     pub resident: u64,
@@ -117,10 +117,10 @@ pub struct Cost {
 
 pub fn cost(pid: i32) -> Cost {
     let process = Process::new(pid).unwrap();
-    let (stat, status) = (process.stat().unwrap(), process.status().unwrap());
+    let (threads, status) = (process.tasks().unwrap().flatten(), process.status().unwrap());
     let bytes = |kibibytes: Option<u64>| kibibytes.unwrap() * 1024;
     Cost {
-        cpu: Duration::from_secs_f64((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64),
+        cpu: Duration::from_nanos(threads.flat_map(|thread| thread.schedstat()).map(|it| it.sum_exec_runtime).sum()),
         resident: bytes(status.vmrss),
         peak_resident: bytes(status.vmhwm),
         private: bytes(status.rssanon),
