@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hatchway_api::peer::ReceiverRole;
-use hatchway_api::sandbox::Action;
 use hatchway_api::token::NewToken;
 use hatchway_policy::Protocol;
+use hatchway_testkit::manual::Manual;
 use hatchway_testkit::process::cost;
-use hatchway_testkit::web::close_code;
+use hatchway_testkit::web::{close_code, echo};
 use hatchway_testkit::{Programs, Up, free_port, until};
 use http::Version;
 
@@ -90,6 +90,9 @@ pub async fn sundry(programs: Programs) -> Result<String> {
 pub async fn growth(programs: Programs) -> Result<String> {
     let arena = Arena::start(programs, &[]).await?;
     let (hatchway, operator, web) = (&arena.contenders[0], &arena.up.operator, arena.site("web"));
+    // Moved by hand, since `up`'s own driver looks at every process on the machine to freeze a sandbox.
+    let moved = Manual::create(&arena.up, "moved").await;
+    let launch = moved.launch(&arena.up, "worker-1").await;
     let (mut requests, mut open, mut rows) = (Vec::new(), Vec::new(), Vec::new());
     for sites in [&arena.many()[..MANY / 10], &arena.many()[MANY / 10..]] {
         for site in sites {
@@ -104,6 +107,8 @@ pub async fn growth(programs: Programs) -> Result<String> {
         let visitor = arena.visitor(web, &arena.tokens(web, 1).await?[0]);
         load::flat_out(&visitor, &requests, |done| done >= requests.len()).await?;
 
+        // Until that use has been reported.
+        tokio::time::sleep(Duration::from_secs(2)).await;
         let idle = arena.cpu(hatchway, async {
             tokio::time::sleep(Duration::from_secs(10)).await;
             Ok(10)
@@ -114,9 +119,11 @@ pub async fn growth(programs: Programs) -> Result<String> {
         })
         .await?;
         let moving = median_of(21, async || {
+            let (mut socket, generation) = (moved.app.visitor.websocket().await, moved.app.show().await.generation);
             let started = Instant::now();
-            operator.act(&web.id, Action::Move, None).await?;
-            Line::open(&visitor).await?.get(&load::small(&visitor)).await.map(|_| millis(started))
+            arena.up.orchestrator.drain(&moved.app.id, generation, None).await?;
+            moved.register(&arena.up, &launch, if generation % 2 == 0 { "worker-1" } else { "worker-2" }).await;
+            echo(&mut socket, "moved").await.map(|()| millis(started))
         })
         .await?;
         let revoking = median_of(21, async || {

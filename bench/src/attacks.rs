@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use hatchway_testkit::Programs;
 use hatchway_testkit::hostile::Attack;
@@ -32,7 +32,11 @@ pub async fn run(programs: Programs) -> Result<String> {
         let (quiet, hostile) = (p99().await?, Visitor { source: [127, 0, 0, number].into(), ..hostile.clone() });
         let attacking = async move {
             // It stands for another machine, and so gives way to the good client and the app, whose core it shares.
-            rustix::process::setpriority_process(None, 19)?;
+            let thread = nix::unistd::gettid().to_string();
+            ensure!(
+                std::process::Command::new("chrt").args(["--idle", "--pid", "0", &thread]).status()?.success(),
+                "chrt failed"
+            );
             let Some(attack) = attack else { return crowd(&hostile).await };
             let count =
                 if matches!(attack, Attack::DrippedHeads | Attack::DrippedBodies) { DRIPPERS } else { ATTACKERS };
@@ -43,7 +47,7 @@ pub async fn run(programs: Programs) -> Result<String> {
         };
         let attacked = beside(attacking, async {
             // Until its allowance is spent.
-            tokio::time::sleep(Duration::from_secs(2)).await;
+            tokio::time::sleep(Duration::from_secs(3)).await;
             p99().await
         });
         let (attacked, name) = (attacked.await?, attack.map_or("more connections than descriptors", Attack::name));

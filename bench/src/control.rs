@@ -85,12 +85,14 @@ async fn measure(programs: &Programs, cores: &Cores, database: Option<String>) -
         let token = serde_json::from_value(format!("{}{}", 1_000_000_000 + number, "A".repeat(33)).into())?;
         let request = GrantRequest { token, sandbox: sandbox(number)?, purpose: examples::http(80), first: false };
         let answer = proxy.call(path::GRANT, &request).await?;
-        Ok(ensure!(matches!(&answer, GrantAnswer::Granted(it) if it.capability.is_some()), "{answer:?}"))
+        ensure!(matches!(&answer, GrantAnswer::Granted(it) if it.capability.is_some()), "{answer:?}");
+        Ok(())
     })
     .await?;
     let registrations = rate(async |number| {
         let registered = orchestrator.register(&sandbox(scattered(number, SANDBOXES))?, &registration(1)).await?;
-        Ok(ensure!(registered.execution.generation == 2 && registered.predecessor_confirmed, "{registered:?}"))
+        ensure!(registered.execution.generation == 2 && registered.predecessor_confirmed, "{registered:?}");
+        Ok(())
     });
     Ok([grants, registrations.await?])
 }

@@ -59,7 +59,10 @@ impl Line {
     /// Of `/1024`.
     pub async fn get(&mut self, request: &str) -> Result<f64> {
         let started = Instant::now();
-        let check = |piece: &[u8]| Ok(ensure!(piece == &[b'x'; 1024][..piece.len().min(1024)], "the body is wrong"));
+        let check = |piece: &[u8]| {
+            ensure!(piece == &[b'x'; 1024][..piece.len().min(1024)], "the body is wrong");
+            Ok(())
+        };
         ensure!(self.exchange(request.as_bytes(), check).await? == 1024, "the body is not 1 KiB");
         Ok(started.elapsed().as_secs_f64() * 1e6)
     }

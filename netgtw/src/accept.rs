@@ -7,6 +7,7 @@ use anyhow::Result;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_node::crowd::{Crowd, Place};
 use hatchway_node::{identity, limited, listen};
+use hatchway_tunnel::TLS_BUFFER;
 use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::open::{Incoming, ProxyCall};
 use hatchway_tunnel::read_ahead::ReadAhead;
@@ -40,7 +41,8 @@ pub fn serve(manager: Arc<Manager>, listener: std::net::TcpListener) -> Result<i
 }
 
 async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStream, place: Place) -> Result<()> {
-    let stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(ReadAhead::new(socket))).await??;
+    let mut stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(ReadAhead::new(socket))).await??;
+    stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER));
     let Some(peer) = identity::peer_of(stream.get_ref().1).filter(|peer| peer.role == ReceiverRole::Proxy) else {
         anyhow::bail!("its certificate is not a proxy's");
     };

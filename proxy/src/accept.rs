@@ -155,7 +155,7 @@ async fn serve_http2(transport: Transport, visit: Arc<Visit>) {
     })
     .await;
     if let Some(error) = ended.as_ref().err().and_then(breach) {
-        visit.conduct.breach();
+        visit.conduct.strike();
         hatchway_node::metrics::limit_reached("http2_frames");
         hatchway_node::limited!(info, %error, "ended a connection");
         linger(io).await;

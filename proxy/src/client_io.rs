@@ -56,7 +56,7 @@ impl ClientIo {
     pub fn refuse(&mut self, status: StatusCode, detail: &'static str) {
         let refusal = Refusal { status, ..Refusal::bad_request(detail) };
         metrics::observe_request(None, Some(refusal.code), Duration::ZERO);
-        self.visit.conduct.breach();
+        self.visit.conduct.strike();
         let (head, body) = refusal.answer(Form::Json, None).into_parts();
         let mut bytes =
             format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n", body.len()).into_bytes();

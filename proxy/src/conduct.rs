@@ -1,11 +1,12 @@
 //! Slows a client that makes work for nothing, and nobody who only shares its address.
 //!
 //! A request that is refused or abandoned is a *strike*, and one that is answered takes a strike back. While an address
-//! earns them too fast, those of its connections that have many are read slowly, and cannot trouble control.
+//! earns them too fast, those of its connections that have many are read slowly, and cannot trouble control. A connection
+//! that ends with strikes, or by breaking the protocol, is a *breach*, and one that ends well takes a breach back.
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use hatchway_api::Code;
@@ -20,11 +21,14 @@ use crate::renewal::FIRST_CALL_LIMIT;
 const ADDRESSES_KEPT: usize = 65_536;
 /// 500 a second, after the first 2,000.
 const STRIKES: Rate = Rate { every: Duration::from_millis(2), burst: 2000 };
-/// Connections that end by breaking the protocol or its limits: 20 a second, after the first 200.
+/// 20 a second, after the first 200.
 const BREACHES: Rate = Rate { every: Duration::from_millis(50), burst: 200 };
 /// The new connections of an address that is past that.
 const ARRIVALS: Rate = Rate { every: Duration::from_millis(10), burst: 1 };
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// Between the reads of a connection that has shown nothing yet, good or bad, while its address is past its strikes.
+const PROBATION: Duration = Duration::from_millis(5);
+/// One is enough for a connection that has shown no good credential.
 const SUSPECT_AT: u32 = 8;
 const MOST_STRIKES: u32 = 64;
 /// New credentials that are checked at once. Others wait their turn.
@@ -57,7 +61,12 @@ impl Addresses {
             Ok::<_, ()>(Arc::new(Address { strikes, breaches, arrivals, checks: Semaphore::new(CHECKS_AN_ADDRESS) }))
         };
         let address = address.and_then(|address| self.0.get_or_insert_with(&crowd::network(address), new).ok());
-        Conduct { address, strikes: 0.into(), checks: Semaphore::new(CHECKS_A_CONNECTION) }
+        Conduct {
+            address,
+            strikes: 0.into(),
+            is_vouched_for: false.into(),
+            checks: Semaphore::new(CHECKS_A_CONNECTION),
+        }
     }
 }
 
@@ -65,6 +74,7 @@ impl Addresses {
 pub struct Conduct {
     address: Option<Arc<Address>>,
     strikes: AtomicU32,
+    is_vouched_for: AtomicBool,
     checks: Semaphore,
 }
 
@@ -78,8 +88,9 @@ impl Conduct {
         }
     }
 
-    pub fn breach(&self) {
-        self.address.iter().for_each(|address| address.breaches.add());
+    /// It has shown a good credential.
+    pub fn vouch(&self) {
+        self.is_vouched_for.store(true, Relaxed);
     }
 
     pub fn strike(&self) {
@@ -98,17 +109,34 @@ impl Conduct {
 
     /// How long it is to go unread, if it is being slowed.
     pub fn penalty(&self) -> Option<Duration> {
-        self.address.as_ref().filter(|_| self.strikes.load(Relaxed) >= SUSPECT_AT)?.strikes.overdue()
+        let overdue = || self.address.as_ref()?.strikes.overdue();
+        match (self.is_vouched_for.load(Relaxed), self.strikes.load(Relaxed)) {
+            (true, ..SUSPECT_AT) => None,
+            (false, 0) => overdue().map(|_| PROBATION),
+            _ => overdue(),
+        }
     }
 
     /// To be held while a new credential is checked.
     pub async fn turn_to_check(&self) -> Result<[Option<SemaphorePermit<'_>>; 2], Refusal> {
         let Some(address) = &self.address else { return Ok([None, None]) };
         let turn = async {
-            let own = self.checks.acquire().await.ok().filter(|_| self.penalty().is_none())?;
+            let share = if self.penalty().is_some() { CHECKS_A_CONNECTION as u32 } else { 1 };
+            let is_suspect = || self.penalty().is_some() && self.strikes.load(Relaxed) > 0;
+            let own = self.checks.acquire_many(share).await.ok().filter(|_| !is_suspect())?;
             Some([Some(own), address.checks.acquire().await.ok()])
         };
         timeout(FIRST_CALL_LIMIT, turn).await.ok().flatten().ok_or(TOO_MANY_UNKNOWN)
+    }
+}
+
+impl Drop for Conduct {
+    fn drop(&mut self) {
+        match (&self.address, *self.strikes.get_mut(), *self.is_vouched_for.get_mut()) {
+            (Some(address), 1.., _) => address.breaches.add(),
+            (Some(address), 0, true) => address.breaches.take_back(),
+            _ => {}
+        }
     }
 }
 
@@ -132,6 +160,11 @@ impl Debt {
     fn add(&self) {
         let (Rate { every, burst }, now, mut paid_at) = (self.rate, Instant::now(), self.paid_at.lock());
         *paid_at = (now.max(*paid_at) + every).min(now + every * burst + LONGEST_WAIT);
+    }
+
+    fn take_back(&self) {
+        let mut paid_at = self.paid_at.lock();
+        *paid_at = paid_at.checked_sub(self.rate.every).unwrap_or(*paid_at);
     }
 
     fn overdue(&self) -> Option<Duration> {

@@ -41,7 +41,9 @@ pub fn respond(request: Request<Incoming>, visit: &Arc<Visit>) -> impl Future<Ou
         let mut is_last = !request.extensions().is_empty() && target::lists(request.headers(), &UPGRADE, "websocket");
         let mut response = match answer(request, &serving.visit, &mut receipt).await {
             Ok(answered) => {
-                serving.is_fruitless = receipt.purpose.is_none() && answered.response.status().is_client_error();
+                // An app's own refusal is no fault of the client's, unless it costs the connection.
+                serving.is_fruitless =
+                    (is_last || receipt.purpose.is_none()) && answered.response.status().is_client_error();
                 receipt.answered(answered, serving)
             }
             Err(refusal) => {
@@ -69,7 +71,7 @@ async fn answer(request: Request<Incoming>, visit: &Arc<Visit>, receipt: &mut Re
         receipt.form = Form::E2b;
         let answered = Box::pin(lifecycle::pass_on(proxy, &head, body)).await?;
         // The call has been made, so it is answered even if there is no room to keep the connection.
-        _ = answered.response.status().is_success().then(|| visit.place.make_known());
+        _ = answered.response.status().is_success().then(|| visit.vouch());
         return Ok(answered);
     }
     let own = OwnOrigin { host, is_plain: client.is_plain };
@@ -102,7 +104,7 @@ async fn answer(request: Request<Incoming>, visit: &Arc<Visit>, receipt: &mut Re
     };
     let (purpose, navigation) = (entry.purpose, browser::is_navigation(&head, receipt.form));
     (receipt.purpose, receipt.entry) = (Some(purpose), Some(entry.clone()));
-    visit.place.make_known()?;
+    visit.vouch()?;
     body.iter_mut().try_for_each(|body| body.charge_to(entry.sandbox.account()))?;
     if let (Credential::Link(token), true) = (&credential, navigation) {
         return browser::redeem(&head, host, token).map(Into::into);
@@ -115,7 +117,7 @@ async fn answer(request: Request<Incoming>, visit: &Arc<Visit>, receipt: &mut Re
         localhost: local_port.map(|port| (port, format!("{}://{host}", client.scheme(&head.headers)))),
         route,
     });
-    let onward = Onward { head: &head, own, client: client, purpose, localhost: localhost.as_deref() };
+    let onward = Onward { head: &head, own, client, purpose, localhost: localhost.as_deref() };
     let mut errand = Errand::new(core, entry, navigation, if waited { Instant::now() } else { receipt.started });
 
     if body.is_some() && target::is_websocket(&head) {

@@ -69,7 +69,7 @@ impl<'a> Errand<'a> {
                     if !std::mem::replace(&mut self.admitted, true) {
                         HOT.checkpoint.admitted();
                         let at = *self.admitted_at.insert(Instant::now());
-                        HOT.admit.observe((at - self.started).as_secs_f64());
+                        HOT.admit.observe(at - self.started);
                         self.journey.entry.sandbox.usage.request_began();
                     }
                     return Ok(found);
@@ -141,7 +141,7 @@ impl<'a> Errand<'a> {
         mut upgrade: Option<OnUpgrade>,
     ) -> Result<Answered, Refusal> {
         let at = Instant::now();
-        HOT.first_byte.observe((at - sent_at).as_secs_f64());
+        HOT.first_byte.observe(at - sent_at);
         let (mut head, ()) = head.into_parts();
         rewrite::response(&mut head, upgrade.is_some(), tunnel.generation())?;
         let source = if let Some(client) = upgrade.take_if(|_| head.status == StatusCode::SWITCHING_PROTOCOLS) {

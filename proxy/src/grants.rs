@@ -13,6 +13,7 @@ use hatchway_policy::grant::{Facts, Grant, Lapse, Obstacle, Pass};
 use hatchway_policy::route::Route;
 use hatchway_policy::{Purpose, Reason, Rejection, SandboxId, Signed, Time};
 use hatchway_tunnel::memory::{Charge, Overdrawn};
+use hatchway_tunnel::signal::Signal;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, watch};
 
@@ -71,7 +72,7 @@ impl Grants {
     pub fn revoke(&self, token: &Digest) {
         for entry in self.entries.read().get(token).into_iter().flatten() {
             entry.revoked.store(true, Ordering::Release);
-            entry.sandbox.recheck();
+            entry.recheck();
             entry.attention.notify_one();
         }
     }
@@ -142,6 +143,7 @@ impl Proxy {
             used: false.into(),
             wanted: Mutex::new(None),
             attention: Notify::new(),
+            signal: Arc::default(),
             answered,
         });
         entries.entry(credential).or_default().push(entry.clone());
@@ -191,6 +193,8 @@ pub struct Entry {
     pub wanted: Mutex<Option<Want>>,
     /// Wakes its keeper.
     pub attention: Notify,
+    /// Wakes its streams.
+    pub signal: Arc<Signal>,
     /// Whether control answered the last call. Absent before the first.
     answered: watch::Receiver<Option<bool>>,
 }
@@ -242,6 +246,12 @@ impl Entry {
     pub fn sustain(&self, trust: &Trust) -> Result<(), Lapse> {
         let sustained = self.with_grant(trust, now(), |grant, facts| grant.sustain(self.purpose, facts));
         sustained.map_err(Lapse::Rejected)?.unwrap_or(Err(Lapse::Unrenewed))
+    }
+
+    /// Has whatever it authorised look at it again.
+    pub fn recheck(&self) {
+        self.signal.raise();
+        self.sandbox.recheck_requests();
     }
 
     /// Resolves when its streams must end.

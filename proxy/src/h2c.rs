@@ -102,7 +102,7 @@ pub async fn exchange(
             match timeout(limit, sender.try_send_request(request)).await.map_err(|_| Refusal::timed_out())? {
                 Ok(response) => {
                     let (at, (mut head, body)) = (Instant::now(), response.into_parts());
-                    HOT.first_byte.observe((at - sent_at).as_secs_f64());
+                    HOT.first_byte.observe(at - sent_at);
                     rewrite::response(&mut head, false, capability.claims().execution.generation.into())?;
                     head.version = Default::default();
                     let mut body = Inflow::new(body, WINDOW, None);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hatchway_api::Code;
 use hatchway_node::metrics;
 use hatchway_node::metrics::{BUCKETS, ByteMeter, Checkpoint, TUNNELS_OPEN, stage};
+use hatchway_node::per_thread::HotHistogram;
 use hatchway_policy::{Protocol, Purpose};
 use prometheus::*;
 
@@ -30,22 +31,22 @@ metrics! {
 
 pub struct Hot {
     pub checkpoint: Checkpoint,
-    pub admit: Histogram,
+    pub admit: HotHistogram,
     pub resolve: Histogram,
     pub hold: Histogram,
     pub tunnel_open: Histogram,
-    pub first_byte: Histogram,
-    http_answered: Histogram,
+    pub first_byte: HotHistogram,
+    http_answered: HotHistogram,
 }
 
 pub static HOT: LazyLock<Hot> = LazyLock::new(|| Hot {
     checkpoint: Checkpoint::new("proxy"),
-    admit: stage("admit"),
+    admit: stage("admit").into(),
     resolve: stage("resolve"),
     hold: stage("hold"),
     tunnel_open: stage("tunnel_open"),
-    first_byte: stage("first_byte"),
-    http_answered: REQUESTS.with_label_values(&["service-port", "http", "ok"]),
+    first_byte: stage("first_byte").into(),
+    http_answered: REQUESTS.with_label_values(&["service-port", "http", "ok"]).into(),
 });
 
 /// So that a scrape shows each at zero before anything has happened.
@@ -75,7 +76,7 @@ pub fn resumes(outcome: &str) -> IntCounter {
 pub fn observe_request(purpose: Option<Purpose>, refused: Option<Code>, took: Duration) {
     let (purpose, protocol) = match purpose {
         Some(Purpose::ServicePort { protocol: Protocol::Http, .. }) if refused.is_none() => {
-            return HOT.http_answered.observe(took.as_secs_f64());
+            return HOT.http_answered.observe(took);
         }
         Some(Purpose::ServicePort { protocol, .. }) => ("service-port", protocol.as_str()),
         Some(Purpose::Control { .. }) => ("control", "http"),

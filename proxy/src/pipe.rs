@@ -15,6 +15,7 @@ use crate::tether::{Tether, Use};
 
 pub fn start(core: &Arc<Core>, user: Arc<Entry>, opened: Opened) -> Pipe {
     let (mut tether, mut stream) = Tether::new(core.clone(), user.sandbox.clone(), opened);
+    tether.belong_to(&user);
     let (near, far) = Pipe::pair();
     let (mut splice, open) = (Splice::new(far), OpenStream::new(&user.sandbox));
     tokio::spawn(poll_fn(move |cx| {

@@ -50,7 +50,7 @@ pub async fn keep(proxy: Arc<Proxy>, entry: Arc<Entry>, answer: watch::Sender<Op
     proxy.grants.remove(&entry, || false);
     // Not for a credential that was never good, or anyone could keep a sandbox's streams busy.
     if had_grant {
-        entry.sandbox.recheck();
+        entry.recheck();
     }
 }
 

@@ -22,8 +22,9 @@ impl Sandboxes {
     pub fn watch(&self, id: &SandboxId) -> Arc<Sandbox> {
         let mut all = self.0.lock();
         all.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (route, signal, changed, holding, usage, account) = Default::default();
-            let sandbox = Arc::new(Sandbox { id: id.clone(), route, signal, changed, holding, usage, account });
+            let (route, signal, grants_signal, changed, holding, usage, account) = Default::default();
+            let sandbox =
+                Arc::new(Sandbox { id: id.clone(), route, signal, grants_signal, changed, holding, usage, account });
             all.insert(id.clone(), Arc::downgrade(&sandbox));
             sandbox
         })
@@ -49,6 +50,8 @@ pub struct Sandbox {
     pub id: SandboxId,
     route: ArcSwapOption<Route>,
     signal: Arc<Signal>,
+    /// For the tunnels that requests take turns on, and so are no one grant's.
+    pub grants_signal: Arc<Signal>,
     changed: watch::Sender<()>,
     pub holding: Holding,
     pub usage: Usage,
@@ -79,6 +82,12 @@ impl Sandbox {
     /// Has every stream and held request of this sandbox look again at its grant and its route.
     pub fn recheck(&self) {
         self.signal.raise();
+        self.changed.send_replace(());
+    }
+
+    /// The same after a change to one grant, for all but the streams that listen to their own.
+    pub fn recheck_requests(&self) {
+        self.grants_signal.raise();
         self.changed.send_replace(());
     }
 

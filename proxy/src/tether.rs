@@ -28,6 +28,7 @@ pub struct Tether {
     pub core: Arc<Core>,
     sandbox: Arc<Sandbox>,
     listener: Listener,
+    grant_listener: Listener,
     /// The one that its tunnel was opened with.
     capability: Arc<Signed>,
     seat: Option<Seat>,
@@ -54,6 +55,7 @@ impl Tether {
         let tether = Self {
             core,
             listener: sandbox.listen(),
+            grant_listener: sandbox.grants_signal.listen(),
             sandbox,
             capability: opened.capability,
             seat: Some(opened.seat),
@@ -67,6 +69,11 @@ impl Tether {
         (tether, Stream::charged(opened.id, opened.wire, opened.charge.expect("only a resumption has no charge")))
     }
 
+    /// For a stream that will have no other user, so that the end of another grant does not wake it.
+    pub fn belong_to(&mut self, user: &Entry) {
+        self.grant_listener = user.signal.listen();
+    }
+
     /// Whether its tunnel may take no further request.
     pub fn is_outdated(&self) -> bool {
         self.outdated
@@ -76,7 +83,7 @@ impl Tether {
     /// An error means that the user may be given nothing more.
     pub fn before(&mut self, stream: &mut Stream, cx: &mut Context<'_>, using: Use<'_>) -> Result<(), Lapse> {
         let resumed = self.poll_resumption(stream, cx);
-        if self.listener.raised(cx) || resumed {
+        if self.listener.raised(cx) | self.grant_listener.raised(cx) | resumed {
             self.recheck(stream, using).inspect_err(|_| {
                 stream.reset();
                 stream.discard();

@@ -31,6 +31,7 @@ const CLOSE_FRAME_LIMIT: Duration = Duration::from_millis(500);
 
 /// `read_ahead` is what the app sent behind its 101.
 pub async fn relay(mut tether: Tether, mut stream: Stream, user: Arc<Entry>, switched: OnUpgrade, read_ahead: Bytes) {
+    tether.belong_to(&user);
     let Some((client, early)) = Box::pin(client(&mut tether, &mut stream, &user, switched)).await else {
         return Box::pin(close(&mut tether, &mut stream, Ending::Close)).await;
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use hatchway_api::headers;
-use hatchway_node::crowd::Place;
+use hatchway_node::crowd::{Full, Place};
 use http::HeaderMap;
 use ipnet::IpNet;
 use tokio::time::Instant;
@@ -55,6 +55,12 @@ impl Visit {
             answering,
             _open,
         })
+    }
+
+    /// It has shown a good credential.
+    pub fn vouch(&self) -> Result<(), Full> {
+        self.conduct.vouch();
+        self.place.make_known()
     }
 
     pub fn serve(self: &Arc<Self>, now: Instant) -> Serving {

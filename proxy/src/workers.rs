@@ -15,7 +15,7 @@ use hatchway_policy::route::Placement;
 use hatchway_tunnel::open::{Caller, Drain, News, Notice, ProxyCall};
 use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::signal::{Listener, Signal};
-use hatchway_tunnel::{MAX_TUNNELS, connection};
+use hatchway_tunnel::{MAX_TUNNELS, TLS_BUFFER, connection};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
@@ -80,7 +80,8 @@ impl Workers {
             Peer { id: placement.receiver, name: placement.execution.worker.clone(), role: ReceiverRole::Netgtw };
         let socket = TcpStream::connect(&placement.address).await?;
         socket.set_nodelay(true)?;
-        let stream = self.tls.connect(ServerName::try_from(worker.dns_name())?, ReadAhead::new(socket)).await?;
+        let mut stream = self.tls.connect(ServerName::try_from(worker.dns_name())?, ReadAhead::new(socket)).await?;
+        stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER));
         let (caller, frames) = connection::connect(stream).await?;
         let (lanes, seats, used, spent) = Default::default();
         let connection = Arc::new(Connection { caller, lanes, seats, used, spent });

@@ -147,15 +147,16 @@ async fn a_response_is_framed_rightly_however_it_is_cut_and_an_ambiguous_one_is_
     let smuggling = app
         .visitor
         .head("GET /inspect", "Content-Length: 3\r\nTransfer-Encoding: chunked\r\nConnection: transfer-encoding\r\n");
+    // Pipelined, where it is not refused.
     let mut seen = String::new();
     app.visitor
-        .bare((smuggling + "5\r\nhello\r\n0\r\n\r\n").as_bytes())
+        .bare((app.visitor.head("GET /", "") + &smuggling + "5\r\nhello\r\n0\r\n\r\n").as_bytes())
         .await
         .1
         .read_to_string(&mut seen)
         .await
         .unwrap();
-    assert!(seen.contains(r#""body":"hello""#) && !seen.contains("content-length"), "{seen}");
+    assert!(seen.contains(r#""body":"hello""#) && !seen.contains(r#""content-length""#), "{seen}");
 }
 
 #[tokio::test]

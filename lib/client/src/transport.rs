@@ -17,7 +17,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{CipherSuite, ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier};
+use rustls::{CipherSuite, ClientConfig, ConfigBuilder, NamedGroup, RootCertStore, ServerConfig, WantsVerifier};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -221,6 +221,8 @@ pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
     // First, as in browsers: it has fewer rounds than AES-256, and the quicker hash.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    // Last, since a client that offers it is otherwise sent back for a second round trip, and a dear one.
+    provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
     Arc::new(provider)
 }
 

@@ -9,6 +9,7 @@ pub mod identity;
 pub mod listen;
 pub mod memory;
 pub mod metrics;
+pub mod per_thread;
 mod receiver;
 pub mod settings;
 pub mod telemetry;

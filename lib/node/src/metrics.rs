@@ -9,6 +9,8 @@ use hatchway_tunnel::Broken;
 use prometheus::core::Collector;
 use prometheus::*;
 
+use crate::per_thread::{self, HotCounter};
+
 /// In seconds.
 pub const BUCKETS: &[f64] = &[
     0.000_025, 0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
@@ -85,16 +87,16 @@ pub fn set_certificate_expiry(certificate: &str, expires: Time) {
 /// Counts the verdicts of one checkpoint.
 pub struct Checkpoint {
     name: &'static str,
-    admitted: IntCounter,
+    admitted: HotCounter,
 }
 
 impl Checkpoint {
     pub fn new(name: &'static str) -> Self {
-        Self { name, admitted: ADMISSIONS.with_label_values(&[name, "admit", "none"]) }
+        Self { name, admitted: ADMISSIONS.with_label_values(&[name, "admit", "none"]).into() }
     }
 
     pub fn admitted(&self) {
-        self.admitted.inc();
+        self.admitted.add(1);
     }
 
     pub fn rejected(&self, rejection: Rejection) {
@@ -122,18 +124,19 @@ impl ByteMeter {
         let (was_sent, was_taken) = std::mem::replace(&mut self.counted, (sent, taken));
         for (counter, more) in DIRECTIONS.iter().zip([sent - was_sent, taken - was_taken]) {
             if more > 0 {
-                counter.inc_by(more);
+                counter.add(more);
             }
         }
         (was_sent, was_taken) != (sent, taken)
     }
 }
 
-static DIRECTIONS: LazyLock<[IntCounter; 2]> =
-    LazyLock::new(|| ["in", "out"].map(|way| BYTES.with_label_values(&[way])));
+static DIRECTIONS: LazyLock<[HotCounter; 2]> =
+    LazyLock::new(|| ["in", "out"].map(|way| BYTES.with_label_values(&[way]).into()));
 
 /// Each stage that has been measured, interpolated within buckets as Prometheus does it.
 pub(crate) fn stage_quantiles() -> BTreeMap<String, Quantiles> {
+    per_thread::add_up();
     let families = STAGES.collect();
     let stages = families.iter().flat_map(|family| family.get_metric()).filter_map(|metric| {
         let histogram = metric.get_histogram();

@@ -79,6 +79,7 @@ pub fn serve_as(listener: TcpListener, readiness: Readiness) -> Result<Readiness
     std::sync::LazyLock::force(&metrics::LOG_LINES_DROPPED);
     let ready = readiness.ready.clone();
     let scrape = async || {
+        crate::per_thread::add_up();
         let text = TextEncoder::new().encode_to_string(&prometheus::gather());
         text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
     };

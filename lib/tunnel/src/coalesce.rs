@@ -17,7 +17,7 @@ use crate::{BULK, CHUNK};
 /// Past this, gathering more saves nothing and only adds delay.
 const ENOUGH: usize = CHUNK;
 /// While more keeps coming, how many more times the other sockets are looked at before it all goes out.
-const MOST_WAITS: u32 = 6;
+const MOST_WAITS: u32 = 12;
 /// What is read in one turn, so that a peer which floods its connection cannot keep the thread from all the others.
 const TURN_BYTES: usize = 4 * CHUNK;
 /// A small frame costs as much as a large one, so each read counts for at least this much.
@@ -80,7 +80,7 @@ impl<T: AsyncWrite + Unpin> Coalesced<T> {
 }
 
 /// After a plain wake-up, the runtime would not look at its sockets first.
-fn come_back_after_other_sockets(cx: &mut Context<'_>) {
+pub fn come_back_after_other_sockets(cx: &mut Context<'_>) {
     _ = pin!(tokio::task::yield_now()).poll(cx);
 }
 

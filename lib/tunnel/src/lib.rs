@@ -32,8 +32,12 @@ pub const MAX_BACKLOG: usize = 2 * WINDOW;
 /// The largest frame, and the most that is read from a socket at once.
 pub const CHUNK: usize = 64 * 1024;
 
+/// For TLS beneath tunnels, so that all that has been gathered goes in one write.
+pub const TLS_BUFFER: usize = 2 * CHUNK;
+
 /// From this size on, a copy costs more than the system call or the allocation that it saves.
 const BULK: usize = CHUNK / 2;
+
 /// Tunnels on one connection. Their windows add up to half of its own, so stalled ones cannot block the rest.
 pub const MAX_TUNNELS: usize = 4096;
 

@@ -64,7 +64,11 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
+        match bufs {
+            // One TLS record, and `send` skips the file layer that tokio's `writev` goes through.
+            [only] => Pin::new(&mut self.socket).poll_write(cx, only),
+            _ => Pin::new(&mut self.socket).poll_write_vectored(cx, bufs),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {

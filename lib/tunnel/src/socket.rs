@@ -17,7 +17,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::BULK;
+use crate::{BULK, WINDOW};
 
 #[derive(Debug)]
 pub struct Socket {
@@ -45,7 +45,10 @@ impl Socket {
 
     /// A Unix socket or VSOCK, which does not block.
     pub fn link(socket: impl Into<OwnedFd>) -> io::Result<Self> {
-        Ok(Self { socket: register(socket.into(), Interest::READABLE)?, kind: Kind::Link(None), is_blocked: false })
+        let socket = socket.into();
+        // By default a Unix socket holds less than one tunnel's window, and the two ends take many short turns.
+        sockopt::set_socket_send_buffer_size(&socket, 2 * WINDOW)?;
+        Ok(Self { socket: register(socket, Interest::READABLE)?, kind: Kind::Link(None), is_blocked: false })
     }
 }
 

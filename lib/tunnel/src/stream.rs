@@ -106,6 +106,8 @@ impl Stream {
         }
         let Some(wire) = &mut self.wire else { return };
         let due = match self.credit {
+            // h2 would not send so little anyway, and each call to it takes a lock.
+            Credit::AsDelivered if wire.uncredited < CHUNK / 4 => 0,
             Credit::AsDelivered => wire.uncredited.saturating_sub(self.inbox.len()),
             Credit::AsTaken => wire.uncredited,
             Credit::Withheld => 0,

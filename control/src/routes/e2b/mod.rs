@@ -122,8 +122,8 @@ async fn with_tokens(control: &Control, caller: &Caller, id: &SandboxId) -> Outc
     let mut described = Described::new(&row);
     described.envd_access_token = Some(derived::token(&mut tx, caller, &row.identity, Use::Control).await?);
     described.traffic_access_token = Some(derived::token(&mut tx, caller, &row.identity, Use::Traffic).await?);
-    described.domain = tx.ingress().await?;
     tx.commit().await?;
+    described.domain = control.store.read().await?.ingress().await?;
     Ok(Json(described))
 }
 
