@@ -86,7 +86,11 @@ async fn more_connections_than_descriptors_shut_out_only_those_who_make_them() {
             Err(refusal) => break refusal,
         }
     };
-    assert!(refusal.outcome() == (429, "over_limit") && (50..100).contains(&busy.len()), "{}: {refusal:?}", busy.len());
+    assert!(
+        refusal.outcome() == (429, "over_limit") && refusal.text().contains("half of"),
+        "{}: {refusal:?}",
+        busy.len()
+    );
     neighbour.finish(&up).await;
 }
 

@@ -179,11 +179,11 @@ async fn a_guest_that_breaks_each_link_keeps_neither_netgtw_nor_control_busy() {
     let up = up().await;
     let rogue = rogue(&up, Trick::BreaksEachLink).await;
     let started = std::time::Instant::now();
-    for _ in 0..3 {
-        for reply in join_all((0..50).map(|_| rogue.app.visitor.post("/"))).await {
-            assert_eq!(reply.outcome(), (503, "unavailable"));
-        }
-    }
+    join_all((0..200).map(async |number| {
+        tokio::time::sleep(std::time::Duration::from_millis(10 * number)).await;
+        assert_eq!(rogue.app.visitor.post("/").await.outcome(), (503, "unavailable"));
+    }))
+    .await;
     let (events, took) = (up.operator.events(0, false).await.unwrap().items, started.elapsed().as_millis() as u64);
     assert!(rogue.count.load(Relaxed) <= 3 + took / 100, "{:?} links in {took} ms", rogue.count);
     assert!(events.iter().filter(|event| event.kind == EventKind::LinkLost).count() as u64 <= 2 + took / 5000);

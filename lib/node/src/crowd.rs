@@ -16,8 +16,9 @@ use tokio::time::Instant;
 
 use crate::metrics;
 
-/// How many known connections are compared to find the one that has been idle longest.
+/// How many idle connections are compared to find one that has long been so, and how many are looked at to find those.
 const SAMPLE: usize = 64;
+const MOST_LOOKED_AT: usize = 8192;
 
 pub struct Crowd {
     all: Limit,
@@ -117,10 +118,14 @@ impl Room {
         if self.known.len() < limit.most_known() {
             return Ok(None);
         }
-        let sample = self.known.range(self.sampled_to..).chain(self.known.range(..self.sampled_to)).take(SAMPLE);
+        let sample =
+            self.known.range(self.sampled_to..).chain(self.known.range(..self.sampled_to)).take(MOST_LOOKED_AT);
         let idle =
             sample.inspect(|(number, _)| self.sampled_to = **number + 1).filter(|(_, used)| used.at_rest().is_some());
-        idle.min_by_key(|(_, used)| used.last.load(Relaxed)).map(|(number, _)| Some(*number)).ok_or(Full(limit.name))
+        idle.take(SAMPLE)
+            .min_by_key(|(_, used)| used.last.load(Relaxed))
+            .map(|(number, _)| Some(*number))
+            .ok_or(Full(limit.name))
     }
 
     /// True if it is then empty.
