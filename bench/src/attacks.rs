@@ -12,14 +12,19 @@ use tokio::net::TcpSocket;
 
 use crate::arena::Arena;
 use crate::report::{figure, table};
-use crate::{beside, load, median_of, quantile};
+use crate::{Selection, beside, load, median_of, quantile};
 
 const ATTACKERS: usize = 8;
 const DRIPPERS: usize = 200;
 /// More than the proxy keeps, under a limit of 20,000 descriptors.
 const SILENT: usize = 19_000;
 
-pub async fn run(programs: Programs) -> Result<String> {
+enum Trouble {
+    Attack(Attack),
+    Crowd { a_second: f64 },
+}
+
+pub async fn run(programs: Programs, selection: &Selection) -> Result<String> {
     let arena = Arena::start(programs, &[]).await?;
     let [web, attacked] = ["web", "echo-0"].map(|id| arena.site(id));
     let good = arena.visitor(web, &arena.tokens(web, 1).await?[0]);
@@ -28,7 +33,16 @@ pub async fn run(programs: Programs) -> Result<String> {
         median_of(3, async || Ok(quantile(&load::paced(&good, 2000.0, Duration::from_secs(1)).await?, 0.99))).await
     };
     let mut rows = Vec::new();
-    for (number, attack) in (2..).zip(Attack::ALL.map(Some).into_iter().chain([None])) {
+    let crowds = [
+        ("more connections than descriptors, 2,000 new a second", Trouble::Crowd { a_second: 2000.0 }),
+        ("the same, as fast as they can be made", Trouble::Crowd { a_second: f64::INFINITY }),
+    ];
+    for (number, (name, trouble)) in
+        (2..).zip(Attack::ALL.map(|it| (it.name(), Trouble::Attack(it))).into_iter().chain(crowds))
+    {
+        if !selection.has(name) {
+            continue;
+        }
         let (quiet, hostile) = (p99().await?, Visitor { source: [127, 0, 0, number].into(), ..hostile.clone() });
         let attacking = async move {
             // It stands for another machine, and so gives way to the good client and the app, whose core it shares.
@@ -37,7 +51,10 @@ pub async fn run(programs: Programs) -> Result<String> {
                 std::process::Command::new("chrt").args(["--idle", "--pid", "0", &thread]).status()?.success(),
                 "chrt failed"
             );
-            let Some(attack) = attack else { return crowd(&hostile).await };
+            let attack = match trouble {
+                Trouble::Attack(attack) => attack,
+                Trouble::Crowd { a_second } => return crowd(&hostile, a_second).await,
+            };
             let count =
                 if matches!(attack, Attack::DrippedHeads | Attack::DrippedBodies) { DRIPPERS } else { ATTACKERS };
             let again_and_again = async |_| loop {
@@ -50,13 +67,14 @@ pub async fn run(programs: Programs) -> Result<String> {
             tokio::time::sleep(Duration::from_secs(3)).await;
             p99().await
         });
-        let (attacked, name) = (attacked.await?, attack.map_or("more connections than descriptors", Attack::name));
+        let attacked = attacked.await?;
         rows.push([name.into(), figure(quiet), figure(attacked), format!("{:.1}", attacked / quiet)]);
     }
     Ok(table(&["attack", "p99 before, µs", "p99 during, µs", "ratio"], rows))
 }
 
-async fn crowd(hostile: &Visitor) -> Result<()> {
+/// Fills the proxy with silent connections, and then goes on making more.
+async fn crowd(hostile: &Visitor, a_second: f64) -> Result<()> {
     let mut silent = VecDeque::new();
     loop {
         let socket = TcpSocket::new_v4()?;
@@ -66,6 +84,7 @@ async fn crowd(hostile: &Visitor) -> Result<()> {
         silent.push_back(socket.connect(hostile.proxy).await?);
         if silent.len() > SILENT {
             silent.pop_front();
+            std::thread::sleep(Duration::from_secs_f64(1.0 / a_second));
         }
     }
 }

@@ -68,7 +68,9 @@ impl Contest<'_> {
             return Ok(());
         }
         let mut samples = vec![Vec::new(); self.arena.contenders.len()];
-        for round in 0..=self.selection.rounds {
+        // The headline has more.
+        let rounds = self.selection.rounds * if work.starts_with("1 KiB") { 3 } else { 1 };
+        for round in 0..=rounds {
             for (contender, samples) in self.arena.contenders.iter().zip(&mut samples) {
                 let sample = measure(contender, if round == 0 { size / 10 } else { size }).await?;
                 samples.extend((round > 0).then_some(sample));
@@ -83,7 +85,7 @@ impl Contest<'_> {
         std::fs::write(&body, [b'y'; 4096])?;
         let browser: Vec<_> = BROWSER.into_iter().flat_map(|field| ["-H", field]).collect();
         for (what, target, bytes, count, more) in [
-            ("1 KiB responses", 3.0, 1024, 80_000, &[][..]),
+            ("1 KiB responses", 3.0, 1024, 60_000, &[][..]),
             ("100 B responses", 2.0, 100, 40_000, &[]),
             ("64 KiB responses", 2.0, 65_536, 6_400, &[]),
             ("a 4 KiB POST", 2.0, 1024, 25_000, &["-d", &body]),

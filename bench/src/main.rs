@@ -45,7 +45,7 @@ enum Command {
 struct Selection {
     #[arg(default_values = ["peers", "alone", "control", "growth", "attacks"], value_parser = ["peers", "alone", "control", "growth", "attacks"])]
     tables: Vec<String>,
-    /// Only those rows beside the peers whose names hold this
+    /// Only those attacks and rows beside the peers whose names hold this
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// Leave out the peers other than nginx
@@ -81,7 +81,7 @@ impl Selection {
                 "alone" => alone::sundry(programs).await?,
                 "control" => control::run(programs).await?,
                 "growth" => alone::growth(programs).await?,
-                _ => attacks::run(programs).await?,
+                _ => attacks::run(programs, self).await?,
             };
             println!("\n{table}");
             self.docs.iter().try_for_each(|docs| report::publish(docs, name, &table))?;

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
@@ -23,9 +23,10 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use crate::alarm::Alarm;
 use crate::body::ResponseBody;
 use crate::client_io::{ClientIo, Transport, linger};
 use crate::visit::Visit;
@@ -88,7 +89,7 @@ async fn serve_http1(transport: Transport, visit: Arc<Visit>) {
     let mut connection = http.serve_connection(io, service(visit.clone())).with_upgrades();
 
     // hyper's own timeout cannot tell a slow head from an idle connection, and sets a timer for every request.
-    let (mut idle, mut head) = (pin!(sleep(settings.keep_alive)), None);
+    let (mut idle, mut head) = (Alarm::at(Instant::now() + settings.keep_alive), None);
     let mut rested = visit.place.at_rest();
     let ended = poll_fn(|cx| {
         if let Poll::Ready(ended) = connection.poll_unpin(cx) {
@@ -99,7 +100,7 @@ async fn serve_http1(transport: Transport, visit: Arc<Visit>) {
         let late = head_of.is_some_and(|request| {
             head.get_or_insert_with(|| (request, Box::pin(sleep(settings.head_timeout)))).1.poll_unpin(cx).is_ready()
         });
-        if late || is_idle(&visit, idle.as_mut(), &mut rested, cx) { Poll::Ready(None) } else { Poll::Pending }
+        if late || is_idle(&visit, &mut idle, &mut rested, cx) { Poll::Ready(None) } else { Poll::Pending }
     })
     .await;
 
@@ -137,14 +138,15 @@ async fn serve_http2(transport: Transport, visit: Arc<Visit>) {
 
     let mut is_told = false;
     // The first request must come as promptly as on HTTP/1.1.
-    let (mut idle, mut rested, mut leaving) = (pin!(sleep(settings.head_timeout)), visit.place.at_rest(), false);
+    let (mut idle, mut rested, mut leaving) =
+        (Alarm::at(Instant::now() + settings.head_timeout), visit.place.at_rest(), false);
     let ended = poll_fn(|cx| {
-        if is_idle(&visit, idle.as_mut(), &mut rested, cx) {
+        if is_idle(&visit, &mut idle, &mut rested, cx) {
             if std::mem::replace(&mut leaving, true) {
                 return Poll::Ready(Ok(()));
             }
             connection.as_mut().graceful_shutdown();
-            idle.as_mut().reset(Instant::now() + GOODBYE_LIMIT);
+            idle.reset(Instant::now() + GOODBYE_LIMIT);
             cx.waker().wake_by_ref();
         }
         if visit.core.proxy.leaving.load(Relaxed) && !std::mem::replace(&mut is_told, true) {
@@ -169,14 +171,14 @@ pub fn breach(error: &hyper::Error) -> Option<&h2::Error> {
 }
 
 /// Whether the timer has struck with no request made since it was set, when the connection had made `rested`.
-fn is_idle(visit: &Visit, mut timer: Pin<&mut Sleep>, rested: &mut Option<u64>, cx: &mut Context<'_>) -> bool {
-    while timer.as_mut().poll(cx).is_ready() {
+fn is_idle(visit: &Visit, timer: &mut Alarm, rested: &mut Option<u64>, cx: &mut Context<'_>) -> bool {
+    while timer.has_struck(cx) {
         let now = visit.place.at_rest();
         if now.is_some() && *rested == now {
             return true;
         }
         *rested = now;
-        timer.as_mut().reset(Instant::now() + visit.core.proxy.settings.keep_alive.max(Duration::from_secs(1)));
+        timer.reset(Instant::now() + visit.core.proxy.settings.keep_alive.max(Duration::from_secs(1)));
     }
     false
 }

@@ -38,11 +38,13 @@ pub struct ClientIo {
     /// hyper answers a head that it cannot parse by itself, with a bare status. This is sent in that answer's place.
     own_answer: Bytes,
     penalty: Option<Pin<Box<Sleep>>>,
+    /// The last read found nothing, so no layer above the socket holds anything.
+    is_drained: bool,
 }
 
 impl ClientIo {
     pub fn new(transport: Transport, visit: Arc<Visit>, is_http1: bool) -> Self {
-        Self { transport, visit, is_http1, own_answer: Bytes::new(), penalty: None }
+        Self { transport, visit, is_http1, own_answer: Bytes::new(), penalty: None, is_drained: false }
     }
 
     /// From here on it carries no HTTP, and is never idle.
@@ -66,13 +68,25 @@ impl ClientIo {
         self.own_answer = [&bytes[..], b"\r\n", &body].concat().into();
     }
 
+    /// hyper reads several times for each request, to see whether the client has gone.
+    fn poll_freely(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if let (true, Either::Right(tls)) = (self.is_drained, &self.transport)
+            && let Some(socket) = tls.get_ref().0.drained()
+        {
+            ready!(socket.poll_readable(cx))?;
+        }
+        let polled = Pin::new(&mut self.transport).poll_read(cx, buf);
+        self.is_drained = polled.is_pending();
+        polled
+    }
+
     fn poll_slowly(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>, wait: Duration) -> Poll<io::Result<()>> {
         ready!(self.penalty.get_or_insert_with(|| Box::pin(sleep(wait))).poll_unpin(cx));
         let mut little = ReadBuf::new(buf.initialize_unfilled_to(buf.remaining().min(SLOWED_READ)));
         ready!(Pin::new(&mut self.transport).poll_read(cx, &mut little))?;
         let count = little.filled().len();
         buf.advance(count);
-        self.penalty = None;
+        (self.penalty, self.is_drained) = (None, false);
         limit_reached("refused_requests");
         Poll::Ready(Ok(()))
     }
@@ -83,7 +97,7 @@ impl AsyncRead for ClientIo {
         let before = buf.filled().len();
         ready!(match self.visit.conduct.penalty() {
             Some(wait) => self.poll_slowly(cx, buf, wait),
-            None => Pin::new(&mut self.transport).poll_read(cx, buf),
+            None => self.poll_freely(cx, buf),
         })?;
         let (visit, arrived) = (&self.visit, &buf.filled()[before..]);
         if self.is_http1 && !visit.answering.load(Relaxed) {

@@ -214,26 +214,30 @@ fn parse_head(section: &Bytes) -> Option<(Response<()>, bool)> {
     parsed.ok().filter(httparse::Status::is_complete)?;
     let mut response = Response::new(());
     *response.status_mut() = StatusCode::from_u16(head.code?).ok()?;
-    *response.headers_mut() = collect(section, head.headers)?;
+    // What nearly every app says is for this hop alone, and is not worth putting in the map to be taken out again.
+    let is_usual =
+        |field: &httparse::Header<'_>| field.name.eq_ignore_ascii_case("connection") && field.value == b"keep-alive";
+    let usual = head.headers.iter().position(is_usual);
+    *response.headers_mut() = collect(section, head.headers, usual)?;
     if let Some(reason) = head.reason.filter(|reason| Some(*reason) != response.status().canonical_reason()) {
         response.extensions_mut().insert(ReasonPhrase::try_from(reason.as_bytes()).ok()?);
     }
     let says = |word| lists(response.headers(), &http::header::CONNECTION, word);
-    let persistent = !says("close") && (head.version == Some(1) || says("keep-alive"));
+    let persistent = !says("close") && (head.version == Some(1) || usual.is_some() || says("keep-alive"));
     Some((response, persistent))
 }
 
 fn parse_trailers(section: &Bytes) -> Option<HeaderMap> {
     match httparse::parse_headers(section, &mut [httparse::EMPTY_HEADER; MOST_FIELDS]) {
-        Ok(httparse::Status::Complete((_, fields))) => collect(section, fields),
+        Ok(httparse::Status::Complete((_, fields))) => collect(section, fields, None),
         _ => None,
     }
 }
 
-fn collect(section: &Bytes, fields: &[httparse::Header<'_>]) -> Option<HeaderMap> {
+fn collect(section: &Bytes, fields: &[httparse::Header<'_>], left_out: Option<usize>) -> Option<HeaderMap> {
     // With room for `Hatchway-Generation`.
     let mut map = HeaderMap::with_capacity(fields.len() + 1);
-    for field in fields {
+    for (_, field) in fields.iter().enumerate().filter(|(at, _)| Some(*at) != left_out) {
         let value = HeaderValue::from_maybe_shared(section.slice_ref(field.value)).ok()?;
         map.append(HeaderName::from_bytes(field.name.as_bytes()).ok()?, value);
     }

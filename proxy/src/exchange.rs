@@ -2,7 +2,6 @@
 //! stream. A task watches over the stream, sends what cannot go at once, and wakes the reader.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -13,8 +12,9 @@ use hatchway_tunnel::{Ending, Stream};
 use http::HeaderValue;
 use hyper::upgrade::OnUpgrade;
 use parking_lot::Mutex;
-use tokio::time::{Instant, Sleep, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 
+use crate::alarm::Alarm;
 use crate::decode::{Decoder, Fault};
 use crate::grants::Entry;
 use crate::inflow::Cut;
@@ -192,8 +192,8 @@ struct Task {
 impl Task {
     async fn run(mut self) {
         let shared = self.shared.clone();
-        let mut clock = pin!(sleep_until(Instant::now() + self.tick()));
-        let ending = poll_fn(|cx| self.poll(&mut shared.state.lock(), cx, clock.as_mut())).await;
+        let mut clock = Alarm::at(Instant::now() + self.tick());
+        let ending = poll_fn(|cx| self.poll(&mut shared.state.lock(), cx, &mut clock)).await;
         let (stream, user, response) = {
             let mut state = shared.state.lock();
             (state.closing, state.upload) = (true, Upload::default());
@@ -211,7 +211,7 @@ impl Task {
     }
 
     /// Ready with how to end the tunnel, or with `None` to reset it.
-    fn poll(&mut self, state: &mut State, cx: &mut Context<'_>, clock: Pin<&mut Sleep>) -> Poll<Option<Ending>> {
+    fn poll(&mut self, state: &mut State, cx: &mut Context<'_>, clock: &mut Alarm) -> Poll<Option<Ending>> {
         state.task.get_or_insert_with(|| cx.waker().clone());
         if self.is_overdue(state, cx, clock) {
             state.timed_out = true;
@@ -256,8 +256,8 @@ impl Task {
     }
 
     /// One timer that is set again only when it strikes, so that a request pays for none.
-    fn is_overdue(&mut self, state: &mut State, cx: &mut Context<'_>, mut clock: Pin<&mut Sleep>) -> bool {
-        while clock.as_mut().poll(cx).is_ready() {
+    fn is_overdue(&mut self, state: &mut State, cx: &mut Context<'_>, clock: &mut Alarm) -> bool {
+        while clock.has_struck(cx) {
             let (now, (sent, _)) = (Instant::now(), state.stream.as_ref().map(Stream::counts).unwrap_or_default());
             let is_uploading = std::mem::replace(&mut self.uploaded, sent) != sent && !state.upload.is_done();
             if is_uploading || matches!(state.response, Progress::Begun) {
@@ -268,7 +268,7 @@ impl Task {
             if now >= state.since + limit {
                 return true;
             }
-            clock.as_mut().reset((state.since + limit).min(now + self.tick()));
+            clock.reset((state.since + limit).min(now + self.tick()));
         }
         false
     }

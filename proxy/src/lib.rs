@@ -6,6 +6,7 @@
 
 mod accept;
 mod activity;
+mod alarm;
 mod balancer;
 mod body;
 mod browser;

@@ -221,8 +221,6 @@ pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
     // First, as in browsers: it has fewer rounds than AES-256, and the quicker hash.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    // Last, since a client that offers it is otherwise sent back for a second round trip, and a dear one.
-    provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
     Arc::new(provider)
 }
 
@@ -232,7 +230,10 @@ pub fn tls_client() -> ConfigBuilder<ClientConfig, WantsVerifier> {
 }
 
 pub fn tls_server() -> ConfigBuilder<ServerConfig, WantsVerifier> {
-    let builder = ServerConfig::builder_with_provider(provider());
+    let mut provider = CryptoProvider::clone(&provider());
+    // rustls would choose it over X25519 for nearly every client that has no ML-KEM, at several times the cost.
+    provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    let builder = ServerConfig::builder_with_provider(provider.into());
     builder.with_safe_default_protocol_versions().expect("the provider has suites for them")
 }
 

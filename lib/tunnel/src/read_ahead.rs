@@ -28,6 +28,11 @@ impl<T> ReadAhead<T> {
     pub fn new(socket: T) -> Self {
         Self { socket, ahead: Vec::new(), given: 0, is_behind: false }
     }
+
+    /// The socket, unless some of what was read from it is still here.
+    pub fn drained(&self) -> Option<&T> {
+        self.ahead.is_empty().then_some(&self.socket)
+    }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for ReadAhead<T> {

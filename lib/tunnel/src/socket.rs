@@ -50,6 +50,10 @@ impl Socket {
         sockopt::set_socket_send_buffer_size(&socket, 2 * WINDOW)?;
         Ok(Self { socket: register(socket, Interest::READABLE)?, kind: Kind::Link(None), is_blocked: false })
     }
+
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket.poll_read_ready(cx).map_ok(drop)
+    }
 }
 
 fn register(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
