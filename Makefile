@@ -74,6 +74,8 @@ test-fleet: PROFILE = dev
 test-fleet: dist target/kube/bin/helm
 	$(call apt,curl haproxy iproute2 openssl postgresql systemd)
 	git init --quiet --bare target/source.git && $(SNAPSHOT) add --all && $(SNAPSHOT) commit --quiet --allow-empty --message=snapshot
+	@# Cargo takes sources from git never to change, and would reuse an earlier snapshot's crates.
+	rm -rf target/installing/debug/.fingerprint/hatchway*
 	cargo install --locked --force --git file://$(CURDIR)/target/source.git hatchway --profile $(PROFILE) \
 		--root target/installed --target-dir target/installing
 	cargo build --locked --examples
