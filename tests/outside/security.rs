@@ -34,6 +34,8 @@ async fn schemathesis_finds_no_server_error_and_no_departure_from_the_document()
     ] {
         let mut run = process::command(source("target/venv/bin/schemathesis"));
         run.current_dir(&dir).arg("--config-file").arg(source("tests/outside/schemathesis.toml"));
+        run.env("SCHEMATHESIS_HOOKS", source("tests/outside/schemathesis_hooks.py"))
+            .env("PYTHONDONTWRITEBYTECODE", "1");
         run.args(["run", &format!("{url}/v1/openapi.json"), filter, "/v1/webhook", "--tls-verify"]).arg(&ca);
         let said = output(run.args(["--header", &format!("Authorization: Bearer {}", key.expose())]));
         println!("{}", said.lines().find(|line| line.contains(" generated,")).expect("a count of its cases"));
