@@ -7,10 +7,12 @@ use bytes::BytesMut;
 use futures_util::FutureExt;
 use hatchway_api::guest::rpc::{self, Opened};
 use hatchway_policy::examples::{execution, http};
+use hatchway_tunnel::connection::{self, Pings};
+use hatchway_tunnel::frame::Kind;
 use hatchway_tunnel::hello::{self, GuestHello};
 use hatchway_tunnel::open::{GatewayCall, GuestAnswer, Notice, Open, ProxyCall, Resume, TunnelId, Verdict};
-use hatchway_tunnel::{Stream, connection};
-use tokio::io::AsyncWriteExt;
+use hatchway_tunnel::{Ending, Stream, VERSION};
+use tokio::io::{AsyncWriteExt, BufReader};
 
 use crate::round_trips;
 
@@ -28,7 +30,7 @@ pub fn handshakes() -> Vec<Vec<u8>> {
     vec![b"OK 1073741824\n\0\x01".into(), b"CONNECT 4998\n".into()]
 }
 
-/// It takes its stated length, and what follows is left for HTTP/2.
+/// It takes its stated length, and what follows is left for the tunnels.
 pub fn hello(input: &[u8]) -> bool {
     let mut rest = input;
     if hello::read::<GuestHello>(&mut rest).now_or_never().unwrap().is_err() {
@@ -57,7 +59,7 @@ pub fn opening(input: &[u8]) -> bool {
     }
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
         let (near, mut guest) = tokio::io::duplex(1 << 20);
-        let (caller, frames) = connection::connect(near).await.unwrap();
+        let (caller, frames) = connection::connect(BufReader::new(near), Pings::Seldom);
         tokio::spawn(frames);
         let tunnel = tokio::spawn(async move {
             let (_, wire) = caller.open::<GuestAnswer>(&GatewayCall::Open(open())).await.ok()?;
@@ -81,20 +83,13 @@ pub fn opening(input: &[u8]) -> bool {
 }
 
 pub fn openings() -> Vec<Vec<u8>> {
-    let frame = |kind, flags, stream, payload: &[u8]| {
-        [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream], payload].concat()
-    };
-    let field = |name: &str, value: &str| {
-        [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
-    };
-    let answer = [vec![0x88], field("hatchway-message", r#"{"opened":{"backlog":0}}"#)].concat();
     let link = [
-        frame(4, 0, 0, b"\0\x04\0\x01\0\0"),
-        frame(1, 4, 1, &answer),
-        frame(0, 0, 1, b"bytes"),
-        frame(8, 0, 1, b"\0\0\x01\0"),
-        frame(6, 0, 0, b"pingping"),
-        frame(1, 5, 1, &field("hatchway-end", "park")),
+        Kind::Hello.frame(VERSION.into(), &[]),
+        Kind::Answer.frame(1, br#"{"opened":{"backlog":0}}"#),
+        Kind::Data.frame(1, b"bytes"),
+        Kind::Credit.frame(1, &[0, 0, 1, 0]),
+        Kind::Ping.frame(7, &[]),
+        Kind::End.frame(1, &[Ending::Park as u8]),
     ];
     let call = ProxyCall::Open { sandbox: execution(1).sandbox.id, capability: "a.b.c".into(), open: open() };
     vec![

@@ -4,8 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use hatchway_tunnel::open::GuestAnswer;
-use hatchway_tunnel::socket::Socket;
-use socket2::SockRef;
+use hatchway_tunnel::socket::{Socket, leave_unpaced};
 use tokio::net::{TcpSocket, TcpStream};
 
 /// An app that was told to listen on `localhost` may have taken either address.
@@ -27,7 +26,6 @@ pub async fn dial(port: u16) -> Result<Socket, GuestAnswer> {
 
 async fn connect(address: IpAddr, port: u16) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // Loopback is never congested, and a default such as BBR would model and pace every write. Every kernel has Reno.
-    _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
+    leave_unpaced(&socket);
     socket.connect((address, port).into()).await
 }

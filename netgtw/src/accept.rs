@@ -7,10 +7,11 @@ use anyhow::Result;
 use hatchway_api::peer::ReceiverRole;
 use hatchway_node::crowd::{Crowd, Place};
 use hatchway_node::{identity, limited, listen};
-use hatchway_tunnel::TLS_BUFFER;
 use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::open::{Incoming, ProxyCall};
 use hatchway_tunnel::read_ahead::ReadAhead;
+use hatchway_tunnel::socket::Socket;
+use hatchway_tunnel::{Broken, TLS_BUFFER};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -41,7 +42,7 @@ pub fn serve(manager: Arc<Manager>, listener: std::net::TcpListener) -> Result<i
 }
 
 async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStream, place: Place) -> Result<()> {
-    let mut stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(ReadAhead::new(socket))).await??;
+    let mut stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(ReadAhead::new(Socket::trunk(socket)?))).await??;
     stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER));
     let Some(peer) = identity::peer_of(stream.get_ref().1).filter(|peer| peer.role == ReceiverRole::Proxy) else {
         anyhow::bail!("its certificate is not a proxy's");
@@ -56,7 +57,10 @@ async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStr
         biased;
         () = revoked => anyhow::bail!("the proxy {} was revoked", peer.name),
         () = session.ended.cancelled() => anyhow::bail!("the proxy {} takes no notices", peer.name),
-        _ = connection::serve(stream, Pings::Send, |call| answer(&manager, &session, call)) => Ok(()),
+        ended = connection::serve(stream, Pings::Often, |call| answer(&manager, &session, call)) => match ended {
+            Err(broken @ (Broken::Version | Broken::Garbled)) => Err(broken.into()),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -11,12 +11,12 @@ use hatchway_node::metrics::{Checkpoint, stage};
 use hatchway_policy::admission::Permit;
 use hatchway_policy::process::{Expected, Pins, Unverified, verify_guest};
 use hatchway_policy::record::Record;
+use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{Caller, GatewayCall, GuestAnswer, Open};
 use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::socket::Socket;
-use hatchway_tunnel::stream::Wire;
-use hatchway_tunnel::{Broken, connection};
+use hatchway_tunnel::{Broken, Wire};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -89,7 +89,7 @@ pub async fn establish(record: &Record, expected: Expected<'_>) -> Result<(Pins,
             let Record { execution, environment, drain, .. } = record.clone();
             hello::write(&mut socket, &HostHello { execution, hold: drain.hold, environment }).await?;
             let Welcome {} = hello::read(&mut socket).await?;
-            connection::connect(ReadAhead::new(Socket::link(socket.into_std()?)?)).await
+            Ok(connection::connect(ReadAhead::new(Socket::link(socket.into_std()?)?), Pings::Seldom))
         };
         let (caller, frames) = greeting.await.map_err(guest_failed)?;
         Ok((pins, Greeted { caller, frames: frames.boxed() }))

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-/// As many as fit in one header.
+/// Well within one frame.
 const BATCH: usize = 64;
 
 pub struct Session {

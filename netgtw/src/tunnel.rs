@@ -12,11 +12,10 @@ use hatchway_policy::admission::Permit;
 use hatchway_policy::process::Unverified;
 use hatchway_policy::record::Slot;
 use hatchway_policy::{Mismatch, Reason, Rejection, SandboxId, Signed};
-use hatchway_tunnel::Stream;
 use hatchway_tunnel::memory::{self, Charge};
 use hatchway_tunnel::open::{GuestAnswer, Incoming, Open, Verdict};
 use hatchway_tunnel::relay::Relay;
-use hatchway_tunnel::stream::Wire;
+use hatchway_tunnel::{Stream, Wire};
 use tokio::time::timeout;
 
 use crate::gateway::Gateway;

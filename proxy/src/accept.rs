@@ -12,6 +12,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use hatchway_node::crowd::Place;
 use hatchway_node::listen;
+use hatchway_tunnel::alarm::Alarm;
 use hatchway_tunnel::coalesce::Coalesced;
 use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::socket::Socket;
@@ -26,7 +27,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::alarm::Alarm;
 use crate::body::ResponseBody;
 use crate::client_io::{ClientIo, Transport, linger};
 use crate::visit::Visit;

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hatchway_policy::{Signed, Time};
+use hatchway_tunnel::alarm::Alarm;
 use hatchway_tunnel::{Ending, Stream};
 use http::HeaderValue;
 use hyper::upgrade::OnUpgrade;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::alarm::Alarm;
 use crate::decode::{Decoder, Fault};
 use crate::grants::Entry;
 use crate::inflow::Cut;

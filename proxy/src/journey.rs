@@ -9,10 +9,9 @@ use hatchway_policy::grant::{Lapse, Obstacle};
 use hatchway_policy::replay::{Next, Tries};
 use hatchway_policy::route::{Placement, Route, State, Waiting};
 use hatchway_policy::{Execution, Rejection, Signed, Time};
-use hatchway_tunnel::Broken;
 use hatchway_tunnel::memory::{self, Charge};
 use hatchway_tunnel::open::{GuestAnswer, Open, ProxyCall, Resume, TunnelId, Verdict};
-use hatchway_tunnel::stream::Wire;
+use hatchway_tunnel::{Broken, Wire};
 use tokio::time::{sleep, timeout};
 
 use crate::Core;
@@ -145,7 +144,7 @@ impl Journey {
                 Ok((verdict, _)) => Err(Setback::Verdict(verdict)),
                 Err(broken) => {
                     hatchway_node::limited!(warn, worker = %placement.execution.worker, %broken, "cannot open a tunnel");
-                    if matches!(&broken, Broken::Http2(error) if !error.is_reset()) {
+                    if let Broken::Lost = broken {
                         seat.give_up_connection();
                     }
                     Err(Setback::Transport)

@@ -6,7 +6,6 @@
 
 mod accept;
 mod activity;
-mod alarm;
 mod balancer;
 mod body;
 mod browser;

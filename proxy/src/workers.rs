@@ -12,10 +12,12 @@ use hatchway_node::Node;
 use hatchway_node::metrics::TUNNELS_OPEN;
 use hatchway_policy::SandboxId;
 use hatchway_policy::route::Placement;
+use hatchway_tunnel::connection::{self, Pings};
 use hatchway_tunnel::open::{Caller, Drain, News, Notice, ProxyCall};
 use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::signal::{Listener, Signal};
-use hatchway_tunnel::{MAX_TUNNELS, TLS_BUFFER, connection};
+use hatchway_tunnel::socket::Socket;
+use hatchway_tunnel::{MAX_TUNNELS, TLS_BUFFER};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
@@ -78,11 +80,10 @@ impl Workers {
     async fn connect(&self, proxy: &Arc<Proxy>, placement: &Placement) -> Result<Arc<Connection>> {
         let worker =
             Peer { id: placement.receiver, name: placement.execution.worker.clone(), role: ReceiverRole::Netgtw };
-        let socket = TcpStream::connect(&placement.address).await?;
-        socket.set_nodelay(true)?;
+        let socket = Socket::trunk(TcpStream::connect(&placement.address).await?)?;
         let mut stream = self.tls.connect(ServerName::try_from(worker.dns_name())?, ReadAhead::new(socket)).await?;
         stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER));
-        let (caller, frames) = connection::connect(stream).await?;
+        let (caller, frames) = connection::connect(stream, Pings::Often);
         let (lanes, seats, used, spent) = Default::default();
         let connection = Arc::new(Connection { caller, lanes, seats, used, spent });
         let mut frames = tokio::spawn(frames);
@@ -223,7 +224,7 @@ impl Seat {
         &self.lane.connection.caller
     }
 
-    /// Its connection takes no new tunnel, as when it has run out of stream ids.
+    /// Its connection takes no new tunnel.
     pub fn give_up_connection(&self) {
         self.lane.connection.spent.store(true, Ordering::Relaxed);
     }

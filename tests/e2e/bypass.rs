@@ -49,7 +49,7 @@ impl Worker {
         let socket = TcpStream::connect(&self.address).await?;
         let stream =
             TlsConnector::from(Arc::new(tls)).connect(self.peer.dns_name().try_into().unwrap(), socket).await?;
-        let (caller, frames) = connection::connect(stream).await?;
+        let (caller, frames) = connection::connect(stream, connection::Pings::Often);
         tokio::spawn(frames);
         Ok(Direct(caller))
     }

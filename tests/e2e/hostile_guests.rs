@@ -11,17 +11,17 @@ use futures_util::future::join_all;
 use hatchway_api::event::EventKind;
 use hatchway_api::execution::Registration;
 use hatchway_policy::Mismatch;
-use hatchway_testkit::frames::{self, Kind};
 use hatchway_testkit::manual::{Launch, Manual, start_bridge};
 use hatchway_testkit::pattern::Pattern;
 use hatchway_testkit::web::full;
 use hatchway_testkit::{App, Up, soon, until};
 use hatchway_tunnel::connection::{self, Pings};
+use hatchway_tunnel::frame::{HEADER, Kind};
 use hatchway_tunnel::hello::{self, GuestHello, HostHello, Welcome};
 use hatchway_tunnel::open::{GatewayCall, GuestAnswer, Incoming, Verdict};
-use hatchway_tunnel::{Ending, MAX_BACKLOG, Stream};
+use hatchway_tunnel::{Ending, MAX_BACKLOG, Stream, VERSION};
 use http::Version;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::neighbour::{Neighbour, limit_reached};
@@ -77,7 +77,7 @@ async fn serve_link(mut link: UnixStream, trick: Trick, count: Arc<AtomicU64>) -
     hello::write(&mut link, &GuestHello { last_served: None }).await?;
     let _: HostHello = hello::read(&mut link).await?;
     hello::write(&mut link, &Welcome {}).await?;
-    let settings = frames::frame(Kind::Settings, 0, 0, &[]);
+    let hello = Kind::Hello.frame(VERSION.into(), &[]);
     match trick {
         Trick::BreaksEachLink => _ = count.fetch_add(1, Relaxed),
         Trick::NeverReads => pending().await,
@@ -85,34 +85,26 @@ async fn serve_link(mut link: UnixStream, trick: Trick, count: Arc<AtomicU64>) -
             link.write_all(&Pattern::default().take(65_536)).await?;
         },
         Trick::FloodsFrames => {
-            let kinds = [(Kind::Ping, &[0; 8][..]), (Kind::Settings, &[]), (Kind::Unknown, &[])];
-            let flood = kinds.map(|(kind, payload)| frames::frame(kind, 0, 0, payload)).concat().repeat(1000);
+            let flood = [Kind::Ping, Kind::Pong, Kind::Data].map(|kind| kind.frame(0, &[])).concat().repeat(1000);
             let (mut reader, mut writer) = link.into_split();
             tokio::spawn(async move { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await });
-            writer.write_all(&settings).await?;
+            writer.write_all(&hello).await?;
             while count.fetch_add(3000, Relaxed) < 1_000_000 {
                 writer.write_all(&flood).await?;
             }
         }
         Trick::AnswersTwice => {
-            link.write_all(&settings).await?;
-            link.read_exact(&mut [0; frames::PREFACE.len()]).await?;
-            let answer =
-                [frames::field(":status", "200"), frames::field("hatchway-message", r#"{"opened":{"backlog":0}}"#)];
-            loop {
-                if let (kind, stream, _) = frames::read(&mut link).await?
-                    && kind == Kind::Headers as u8
-                {
-                    link.write_all(
-                        &frames::frame(Kind::Headers, frames::END_HEADERS, stream, &answer.concat()).repeat(2),
-                    )
-                    .await?;
-                }
-            }
+            link.write_all(&hello).await?;
+            // The gateway's hello, and the start of its first call.
+            link.read_exact(&mut [0; 2 * HEADER]).await?;
+            link.write_all(&Kind::Answer.frame(1, br#"{"opened":{"backlog":0}}"#).repeat(2)).await?;
+            pending().await
         }
         _ => {
-            connection::serve(link, Pings::OnlyAnswer, |call| drop(tokio::spawn(answer(call, trick, count.clone()))))
-                .await?
+            connection::serve(BufReader::new(link), Pings::OnlyAnswer, |call| {
+                drop(tokio::spawn(answer(call, trick, count.clone())))
+            })
+            .await?
         }
     }
     Ok(())

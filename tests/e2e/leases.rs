@@ -1,5 +1,6 @@
 //! What ends a stream, and what does not.
 
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use hatchway_api::execution::ExecutionUpdate;
@@ -32,7 +33,7 @@ async fn a_retirement_ends_tunnels_at_the_gateway_whatever_the_proxy_does() {
 
     let _successor = manual.launch(&up, "worker-1").await;
     assert_eq!(up.metric("worker-1", "hatchway_tunnels_open", &[]).await, 0.0);
-    _ = stream.send("GET / HTTP/1.1\r\nHost: late\r\n\r\n".into());
+    _ = stream.poll_send(&Context::from_waker(Waker::noop()), &mut &b"GET / HTTP/1.1\r\nHost: late\r\n\r\n"[..]);
     until("the app's connection is reset", async || matches!(app.tally().await, Tally { connections: 1, open: 0, .. }))
         .await;
     assert_eq!(app.tally().await.requests, 0);

@@ -122,9 +122,10 @@ async fn concurrent_misses_share_one_call_and_a_grant_in_use_is_renewed_at_half_
     let opening = futures_util::future::join_all((0..20).map(|_| visitor.websocket()));
     let (mut sockets, ()) = tokio::join!(opening, async {
         until("all have connected", async || proxy.metric("hatchway_connections_open", &[]).await == 20.0).await;
-        assert_eq!(proxy.metric("hatchway_grants_cached", &[]).await, 1.0);
+        until("one has asked", async || proxy.metric("hatchway_grants_cached", &[]).await > 0.0).await;
         signal(up.part("control").pid, Signal::SIGCONT);
     });
+    assert_eq!(proxy.metric("hatchway_grants_cached", &[]).await, 1.0);
 
     // With no feed, only renewal can bring the revocation. Traffic must not put it off.
     proxy.cut_feed();

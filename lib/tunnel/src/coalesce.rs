@@ -1,8 +1,7 @@
-//! Gathers the frames of many tunnels into one write.
+//! Gathers the frames of many streams into one write.
 //!
-//! h2 flushes after every DATA frame. Here a flush does nothing, and the connection's task writes everything out
-//! once the other ready tasks have had their turn, and for as long as they add to it, a few turns more. There is no
-//! timer, so a lone request does not wait.
+//! A connection's task writes once the other ready tasks have had their turn, and for as long as they add to it, a few
+//! turns more. There is no timer, so a lone request does not wait.
 
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
@@ -19,10 +18,47 @@ const ENOUGH: usize = CHUNK;
 /// While more keeps coming, how many more times the other sockets are looked at before it all goes out.
 const MOST_WAITS: u32 = 12;
 /// What is read in one turn, so that a peer which floods its connection cannot keep the thread from all the others.
-const TURN_BYTES: usize = 4 * CHUNK;
+pub(crate) const TURN_BYTES: usize = 4 * CHUNK;
 /// A small frame costs as much as a large one, so each read counts for at least this much.
 const LEAST_READ: usize = CHUNK / 2;
 
+/// Says when to write. It starts afresh once all has gone out.
+#[derive(Debug, Default)]
+pub(crate) struct Gathering {
+    writes: u32,
+    /// How many there had been at the last wait.
+    seen: u32,
+    waits: u32,
+    is_sending: bool,
+}
+
+impl Gathering {
+    /// Counts a write. True of the first.
+    pub fn add(&mut self) -> bool {
+        self.writes = self.writes.saturating_add(1);
+        self.writes == 1
+    }
+
+    /// True when it is time to write the `gathered` bytes, and false if there is nothing to do.
+    pub fn poll_due(&mut self, cx: &mut Context<'_>, gathered: usize) -> Poll<bool> {
+        let is_growing = self.writes > std::mem::replace(&mut self.seen, self.writes).max(1);
+        if is_growing && gathered < ENOUGH && self.waits < MOST_WAITS && !self.is_sending {
+            self.waits += 1;
+            come_back_after_other_sockets(cx);
+            return Poll::Pending;
+        }
+        self.is_sending = self.writes > 0;
+        Poll::Ready(self.is_sending)
+    }
+}
+
+/// After a plain wake-up, the runtime would not look at its sockets first.
+pub fn come_back_after_other_sockets(cx: &mut Context<'_>) {
+    _ = pin!(tokio::task::yield_now()).poll(cx);
+}
+
+/// For HTTP/2, since h2 flushes after every DATA frame. Here a flush does nothing.
+///
 /// One clone goes to h2, and the connection's task keeps the other for [`Coalesced::poll_send`].
 pub struct Coalesced<T>(Arc<Mutex<Gathered<T>>>);
 
@@ -32,56 +68,31 @@ struct Gathered<T> {
     written: usize,
     /// In this turn of the connection's task.
     read: usize,
-    /// Writes since the last time that all went out.
-    writes: u32,
-    turn: Turn,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Turn {
-    Idle,
-    /// With how often it has waited, and how many writes there had been before the last wait.
-    Gathering {
-        waits: u32,
-        writes: u32,
-    },
-    Sending,
+    gathering: Gathering,
+    /// The first write came in this turn, so the other tasks have yet to have theirs.
+    is_fresh: bool,
 }
 
 impl<T: AsyncWrite + Unpin> Coalesced<T> {
     pub fn new(io: T) -> Self {
-        Self(Arc::new(Mutex::new(Gathered { io, bytes: Vec::new(), written: 0, read: 0, writes: 0, turn: Turn::Idle })))
+        let (bytes, written, read, gathering, is_fresh) = Default::default();
+        Self(Arc::new(Mutex::new(Gathered { io, bytes, written, read, gathering, is_fresh })))
     }
 
     /// To be called at the end of each poll of the connection.
     pub fn poll_send(&self, cx: &mut Context<'_>) -> io::Result<()> {
         let gathered = &mut *self.0.lock();
         gathered.read = 0;
-        let is_worth_a_wait = |before: u32| gathered.writes > before.max(1) && gathered.bytes.len() < ENOUGH;
-        match gathered.turn {
-            Turn::Idle => {}
-            Turn::Gathering { waits: 0, .. } => {
-                gathered.turn = Turn::Gathering { waits: 1, writes: 0 };
-                cx.waker().wake_by_ref();
-            }
-            Turn::Gathering { waits: waits @ ..=MOST_WAITS, writes } if is_worth_a_wait(writes) => {
-                gathered.turn = Turn::Gathering { waits: waits + 1, writes: gathered.writes };
-                come_back_after_other_sockets(cx);
-            }
-            Turn::Gathering { .. } | Turn::Sending => {
-                gathered.turn = Turn::Sending;
-                if gathered.poll_write_out(cx)?.is_ready() && Pin::new(&mut gathered.io).poll_flush(cx)?.is_ready() {
-                    (gathered.turn, gathered.writes) = (Turn::Idle, 0);
-                }
-            }
+        if std::mem::take(&mut gathered.is_fresh) {
+            cx.waker().wake_by_ref();
+        } else if gathered.gathering.poll_due(cx, gathered.bytes.len()) == Poll::Ready(true)
+            && gathered.poll_write_out(cx)?.is_ready()
+            && Pin::new(&mut gathered.io).poll_flush(cx)?.is_ready()
+        {
+            gathered.gathering = Gathering::default();
         }
         Ok(())
     }
-}
-
-/// After a plain wake-up, the runtime would not look at its sockets first.
-pub fn come_back_after_other_sockets(cx: &mut Context<'_>) {
-    _ = pin!(tokio::task::yield_now()).poll(cx);
 }
 
 impl<T: AsyncWrite + Unpin> Gathered<T> {
@@ -133,13 +144,10 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Coalesced<T> {
         if is_bulk || gathered.bytes.len() >= ENOUGH {
             ready!(gathered.poll_write_out(cx))?;
         }
-        if gathered.turn == Turn::Idle {
-            gathered.turn = Turn::Gathering { waits: 0, writes: 0 };
-        }
+        gathered.is_fresh |= gathered.gathering.add();
         if is_bulk {
             return Pin::new(&mut gathered.io).poll_write_vectored(cx, bufs);
         }
-        gathered.writes = gathered.writes.saturating_add(1);
         let before = gathered.bytes.len();
         for buf in bufs {
             gathered.bytes.extend_from_slice(buf);

@@ -1,4 +1,4 @@
-//! What gateway and guest say on a new link, before it turns to HTTP/2.
+//! What gateway and guest say on a new link, before it turns to tunnels.
 
 use std::time::Duration;
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -11,8 +12,7 @@ use crate::memory::{Account, Charge, Overdrawn};
 /// A smaller frame that does not wait behind another is not worth a charge of its own.
 const CHARGED_FROM: usize = 2048;
 
-/// A frame shares the buffer that it was read into. Many small ones would each keep a whole buffer alive, so those
-/// that have to wait are copied together.
+/// Tiny frames would each cost more than their bytes, so small ones that have to wait are copied together.
 #[derive(Debug, Default)]
 pub struct Inbox {
     front: Bytes,
@@ -73,6 +73,18 @@ impl Inbox {
             self.seal();
         }
         std::mem::replace(&mut self.front, self.behind.pop_front().unwrap_or_default())
+    }
+
+    /// Gives `pass` one piece after another to take from, for as long as it takes all. Ready when none is left.
+    pub fn poll_pass(&mut self, mut pass: impl FnMut(&mut Bytes) -> Poll<()>) -> Poll<()> {
+        while !self.front.is_empty() {
+            self.len -= self.front.len();
+            let passed = pass(&mut self.front);
+            self.len += self.front.len();
+            ready!(passed);
+            self.take(0);
+        }
+        Poll::Ready(())
     }
 
     fn seal(&mut self) {

@@ -1,15 +1,19 @@
-//! Tunnels: HTTP/2 streams that each carry one connection's bytes, and can be parked and resumed under it.
+//! Tunnels: streams that share a connection. Each carries one connection's bytes and can be parked and resumed under it.
 //!
 //! Start at [`stream`], the end of a tunnel that all three hops hold. [`relay`] moves bytes between two of them and
-//! [`splice`] between one and a socket. [`open`] has the messages, and [`connection`] the HTTP/2 beneath them.
+//! [`splice`] between one and a socket. [`open`] has the messages, and [`connection`] moves the [`frame`]s beneath them.
 
+pub mod alarm;
 pub mod coalesce;
 pub mod connection;
+pub mod frame;
 pub mod hello;
 mod inbox;
 pub mod memory;
 pub mod open;
+mod outbox;
 pub mod pipe;
+mod pulse;
 pub mod read_ahead;
 pub mod relay;
 pub mod signal;
@@ -17,8 +21,10 @@ pub mod socket;
 pub mod splice;
 pub mod stream;
 pub mod unix;
+mod wire;
 
 pub use stream::{Credit, Ending, Stream};
+pub use wire::Wire;
 
 /// Opens every connection between parts. Messages within one version only gain optional fields.
 pub const VERSION: u32 = 1;
@@ -38,14 +44,12 @@ pub const TLS_BUFFER: usize = 2 * CHUNK;
 /// From this size on, a copy costs more than the system call or the allocation that it saves.
 const BULK: usize = CHUNK / 2;
 
-/// Tunnels on one connection. Their windows add up to half of its own, so stalled ones cannot block the rest.
+/// Tunnels on one connection.
 pub const MAX_TUNNELS: usize = 4096;
 
 /// Why a tunnel or a connection cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub enum Broken {
-    #[error(transparent)]
-    Http2(#[from] h2::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error("the peer sent a message that cannot be read")]
@@ -56,8 +60,10 @@ pub enum Broken {
     Overflow,
     #[error(transparent)]
     Overdrawn(#[from] memory::Overdrawn),
-    #[error("the peer stopped answering pings")]
+    #[error("the peer has stopped reading or answering")]
     Silent,
     #[error("the tunnel was reset")]
     Reset,
+    #[error("the connection has ended")]
+    Lost,
 }

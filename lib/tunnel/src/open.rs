@@ -1,24 +1,16 @@
-//! The calls that travel on a connection. Each is one HTTP/2 stream, with the call and its answer as JSON in a
-//! header, so that nothing in a tunnel's bytes can be taken for either.
+//! The calls that travel on a connection. A call and its answer are JSON in frames of their own kinds, so that nothing in
+//! a tunnel's bytes can be taken for either.
 
+use std::future::poll_fn;
 use std::time::Duration;
 
-use bytes::Bytes;
-use h2::RecvStream;
-use h2::client::SendRequest;
-use h2::server::SendResponse;
 use hatchway_policy::process::Unverified;
 use hatchway_policy::{Purpose, Rejection, SandboxId};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Broken;
-use crate::stream::Wire;
-
-const MESSAGE: HeaderName = HeaderName::from_static("hatchway-message");
-/// The path is the version.
-const TARGET: &str = "https://hatchway/1";
+use crate::wire::Shared;
+use crate::{Broken, CHUNK, Wire};
 
 /// What a proxy asks of netgtw.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -131,90 +123,60 @@ pub struct Drain {
 
 /// Makes calls on one connection.
 #[derive(Debug, Clone)]
-pub struct Caller(SendRequest<Bytes>);
+pub struct Caller(Shared);
 
 impl Caller {
-    pub(crate) fn new(sender: SendRequest<Bytes>) -> Self {
-        Self(sender)
+    pub(crate) fn new(table: Shared) -> Self {
+        Self(table)
     }
 
-    /// Makes a call whose stream goes on as a tunnel, if the answer allows.
+    /// Makes a call that goes on as a tunnel, if the answer allows. Calls arrive in the order of their first polls.
     pub async fn open<A: DeserializeOwned>(&self, call: &impl Serialize) -> Result<(A, Wire), Broken> {
-        self.call(call, false).await
+        let wire = Wire::call(&self.0, &encode(call)?)?;
+        match &poll_fn(|cx| wire.poll_answer(cx)).await?[..] {
+            [] => Err(Broken::Version),
+            answer => Ok((serde_json::from_slice(answer).map_err(|_| Broken::Garbled)?, wire)),
+        }
     }
 
     pub async fn ask<A: DeserializeOwned>(&self, call: &impl Serialize) -> Result<A, Broken> {
-        Ok(self.call(call, true).await?.0)
-    }
-
-    async fn call<A: DeserializeOwned>(&self, call: &impl Serialize, end: bool) -> Result<(A, Wire), Broken> {
-        let mut request = Request::new(());
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = Uri::from_static(TARGET);
-        request.headers_mut().insert(MESSAGE, encode(call)?);
-        let (response, send) = self.0.clone().ready().await?.send_request(request, end)?;
-        let (head, recv) = response.await?.into_parts();
-        if head.status == StatusCode::NOT_IMPLEMENTED {
-            return Err(Broken::Version);
-        }
-        Ok((decode(&head.headers)?, Wire::new(send, recv)))
+        Ok(self.open(call).await?.0)
     }
 }
 
 /// A call that has arrived and awaits its answer.
 #[derive(Debug)]
 pub struct Incoming {
-    request: Request<RecvStream>,
-    respond: SendResponse<Bytes>,
+    wire: Wire,
+    message: Vec<u8>,
 }
 
 impl Incoming {
-    pub(crate) fn new(request: Request<RecvStream>, respond: SendResponse<Bytes>) -> Self {
-        Self { request, respond }
+    pub(crate) fn new(wire: Wire, message: Vec<u8>) -> Self {
+        Self { wire, message }
     }
 
-    /// A call from another version is refused as such.
+    /// Once. A call that a later release has added is refused as such.
     pub fn read<C: DeserializeOwned>(&mut self) -> Option<C> {
-        let call = decode(self.request.headers()).ok().filter(|_| *self.request.uri() == *TARGET);
-        if call.is_none() {
-            let mut refusal = Response::new(());
-            *refusal.status_mut() = StatusCode::NOT_IMPLEMENTED;
-            _ = self.respond.send_response(refusal, true);
-        }
-        call
+        serde_json::from_slice(&std::mem::take(&mut self.message)).inspect_err(|_| _ = self.wire.answer(&[])).ok()
     }
 
     /// Resolves when the caller gives up, or the connection ends.
     pub async fn abandoned(&mut self) {
-        _ = std::future::poll_fn(|cx| self.respond.poll_reset(cx)).await;
+        _ = poll_fn(|cx| self.wire.poll_answer(cx)).await;
     }
 
     /// Answers and ends the call. A caller that has gone needs no answer.
     pub fn answer(self, answer: &impl Serialize) {
-        _ = self.respond(answer, true);
+        _ = self.accept(answer);
     }
 
-    /// Answers and keeps the stream as a tunnel.
+    /// Answers and keeps the tunnel.
     pub fn accept(self, answer: &impl Serialize) -> Result<Wire, Broken> {
-        self.respond(answer, false)
-    }
-
-    fn respond(mut self, answer: &impl Serialize, end: bool) -> Result<Wire, Broken> {
-        let mut response = Response::new(());
-        response.headers_mut().insert(MESSAGE, encode(answer)?);
-        let send = self.respond.send_response(response, end)?;
-        Ok(Wire::new(send, self.request.into_body()))
+        self.wire.answer(&encode(answer)?).map(|()| self.wire)
     }
 }
 
-fn encode(message: &impl Serialize) -> Result<HeaderValue, Broken> {
-    let json = serde_json::to_vec(message).map_err(|_| Broken::Garbled)?;
-    let mut value = HeaderValue::from_maybe_shared(Bytes::from(json)).map_err(|_| Broken::Garbled)?;
-    // Keeps it out of the compression table, where no later message would match it.
-    value.set_sensitive(true);
-    Ok(value)
-}
-
-fn decode<T: DeserializeOwned>(headers: &HeaderMap) -> Result<T, Broken> {
-    headers.get(MESSAGE).and_then(|value| serde_json::from_slice(value.as_bytes()).ok()).ok_or(Broken::Garbled)
+fn encode(message: &impl Serialize) -> Result<Vec<u8>, Broken> {
+    serde_json::to_vec(message).ok().filter(|json| json.len() <= CHUNK).ok_or(Broken::Garbled)
 }

@@ -1,14 +1,14 @@
-//! Reads many frames or records in one system call: h2 and rustls each ask for only a few kilobytes at a time.
+//! Reads many frames or records in one system call: rustls asks for only a few kilobytes at a time.
 
 use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
-use crate::{BULK, CHUNK};
+use crate::CHUNK;
 
 thread_local! {
     /// Lent to whichever socket has bytes to hold, so that an idle one has no buffer.
@@ -35,27 +35,45 @@ impl<T> ReadAhead<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for ReadAhead<T> {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (Self { socket, ahead, given, is_behind }, mut polled) = (self.get_mut(), Poll::Ready(Ok(())));
+impl<T: AsyncRead + Unpin> AsyncBufRead for ReadAhead<T> {
+    fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
+        let Self { socket, ahead, given, .. } = self.get_mut();
         if ahead.is_empty() {
-            if !*is_behind || buf.remaining() >= BULK {
-                ready!(Pin::new(socket).poll_read(cx, buf))?;
-                *is_behind |= buf.remaining() == 0;
-                return polled;
+            let mut spare = SPARE.take();
+            spare.reserve_exact(2 * CHUNK);
+            let polled = poll_read_buf(Pin::new(socket), cx, &mut spare);
+            if spare.is_empty() {
+                SPARE.set(spare);
+                return polled.map_ok(|_| &[][..]);
             }
-            (*ahead, *given) = (SPARE.take(), 0);
-            ahead.reserve_exact(2 * CHUNK);
-            polled = poll_read_buf(Pin::new(socket), cx, ahead).map_ok(|count| *is_behind = count >= buf.remaining());
+            (*ahead, *given) = (spare, 0);
         }
-        let count = buf.remaining().min(ahead.len() - *given);
-        buf.put_slice(&ahead[*given..][..count]);
-        *given += count;
-        if *given == ahead.len() {
-            ahead.clear();
-            SPARE.set(std::mem::take(ahead));
+        Poll::Ready(Ok(&ahead[*given..]))
+    }
+
+    fn consume(mut self: Pin<&mut Self>, count: usize) {
+        self.given += count;
+        if count > 0 && self.given == self.ahead.len() {
+            self.ahead.clear();
+            SPARE.set(std::mem::take(&mut self.ahead));
         }
-        polled
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for ReadAhead<T> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let was_drained = self.ahead.is_empty();
+        if was_drained && !self.is_behind {
+            ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
+            self.is_behind = buf.remaining() == 0;
+            return Poll::Ready(Ok(()));
+        }
+        let ahead = ready!(self.as_mut().poll_fill_buf(cx))?;
+        let count = buf.remaining().min(ahead.len());
+        buf.put_slice(&ahead[..count]);
+        self.is_behind &= !was_drained || buf.remaining() == 0;
+        self.consume(count);
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -69,11 +87,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match bufs {
-            // One TLS record, and `send` skips the file layer that tokio's `writev` goes through.
-            [only] => Pin::new(&mut self.socket).poll_write(cx, only),
-            _ => Pin::new(&mut self.socket).poll_write_vectored(cx, bufs),
-        }
+        Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -24,15 +24,15 @@ impl Relay {
     }
 
     /// Ready when both halves have ended on both sides. Dropping it before then resets both tunnels.
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    pub fn poll(&mut self, cx: &Context<'_>) -> Poll<Result<(), Broken>> {
         self.proxy.pump(cx)?;
         self.guest.pump(cx)?;
         // A guest that parks unasked would make the proxy hold its client for nothing.
         if !self.draining && self.guest.peer_end() == Some(Ending::Park) {
             return Poll::Ready(Err(Broken::Garbled));
         }
-        forward(&mut self.proxy, &mut self.guest, cx)?;
-        forward(&mut self.guest, &mut self.proxy, cx)?;
+        forward(&mut self.proxy, &mut self.guest, cx);
+        forward(&mut self.guest, &mut self.proxy, cx);
         if self.proxy.has_tunnel() || self.guest.has_tunnel() { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
@@ -42,17 +42,8 @@ impl Relay {
     }
 }
 
-fn forward(from: &mut Stream, to: &mut Stream, cx: &mut Context<'_>) -> Result<(), Broken> {
-    while !from.front().is_empty() {
-        let Poll::Ready(room) = to.poll_room(cx, from.front().len())? else { return Ok(()) };
-        to.send(from.take(room))?;
-    }
-    if let Some(ending) = from.peer_end() {
+fn forward(from: &mut Stream, to: &mut Stream, cx: &Context<'_>) {
+    if let (Poll::Ready(()), Some(ending)) = (from.poll_pass_to(cx, to), from.peer_end()) {
         to.end(ending);
-        // It could not be ended, so it was reset. Nothing else may come to wake this task.
-        if to.can_send() {
-            return Err(Broken::Reset);
-        }
     }
-    Ok(())
 }

@@ -7,7 +7,7 @@
 #![expect(unsafe_code, reason = "the kernel reads into memory that is not initialised, and tokio is given descriptors")]
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -29,7 +29,7 @@ pub struct Socket {
 #[derive(Debug)]
 enum Kind {
     Tcp {
-        is_shut: bool,
+        resets: bool,
     },
     /// With a second descriptor to listen for room on, for as long as writes are being blocked.
     Link(Option<AsyncFd<OwnedFd>>),
@@ -38,9 +38,21 @@ enum Kind {
 impl Socket {
     /// Dropped without having been shut down, it resets its connection, so that nothing cut short looks whole.
     pub fn tcp(tcp: TcpStream) -> io::Result<Self> {
+        Self::of_tcp(tcp, true)
+    }
+
+    /// Between a proxy and a netgtw.
+    pub fn trunk(tcp: TcpStream) -> io::Result<Self> {
+        if tcp.peer_addr()?.ip().is_loopback() {
+            leave_unpaced(&tcp);
+        }
+        Self::of_tcp(tcp, false)
+    }
+
+    fn of_tcp(tcp: TcpStream, resets: bool) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
         let socket = register(tcp.into_std()?.into(), Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Self { socket, kind: Kind::Tcp { is_shut: false }, is_blocked: false })
+        Ok(Self { socket, kind: Kind::Tcp { resets }, is_blocked: false })
     }
 
     /// A Unix socket or VSOCK, which does not block.
@@ -56,6 +68,12 @@ impl Socket {
     }
 }
 
+/// For loopback, which is never congested. A default such as BBR would model it, and set a timer for every large write.
+pub fn leave_unpaced(tcp: impl AsFd) {
+    // Every kernel has Reno.
+    _ = sockopt::set_tcp_congestion(tcp, "reno");
+}
+
 fn register(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: it is owned, and nothing here takes it out or replaces it.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
@@ -63,7 +81,7 @@ fn register(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>>
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if let Kind::Tcp { is_shut: false } = self.kind {
+        if let Kind::Tcp { resets: true } = self.kind {
             _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
         }
     }
@@ -134,8 +152,8 @@ impl AsyncWrite for Socket {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         net::shutdown(&self.socket, Shutdown::Write)?;
-        if let Kind::Tcp { is_shut } = &mut self.kind {
-            *is_shut = true;
+        if let Kind::Tcp { resets } = &mut self.kind {
+            *resets = false;
         }
         Poll::Ready(Ok(()))
     }

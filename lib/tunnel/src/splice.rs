@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Sleep, sleep};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
-use crate::{BULK, CHUNK, Ending, Stream};
+use crate::{BULK, CHUNK, Ending, Stream, frame};
 
 /// How long the last bytes of a socket that has failed are given to reach the other end.
 const LINGER: Duration = Duration::from_secs(5);
@@ -125,38 +125,32 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Splice<T> {
 
     fn poll_collect(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<()> {
         while stream.can_send() {
-            if self.outgoing.is_empty() {
-                let ending = match ready!(self.poll_read(cx)) {
-                    Ok(bytes) if !bytes.is_empty() => {
-                        self.outgoing = bytes;
-                        continue;
-                    }
-                    // A failed write has consumed the reset, after which a read shows a false end-of-file.
-                    Ok(_) if self.writing != Writing::Failed => Ending::Eof,
-                    _ => Ending::Abort,
-                };
-                stream.end(ending);
-                if stream.can_send() {
-                    stream.reset();
-                }
-            } else {
-                ready!(stream.poll_send(cx, &mut self.outgoing));
+            ready!(stream.poll_send(cx, &mut self.outgoing));
+            match ready!(self.poll_read(stream, cx)) {
+                Ok(1..) => {}
+                // A failed write has consumed the reset, after which a read shows a false end-of-file.
+                Ok(0) if self.writing != Writing::Failed => stream.end(Ending::Eof),
+                _ => stream.end(Ending::Abort),
             }
         }
         Poll::Ready(())
     }
 
-    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+    /// Sends what it reads, and leaves in `outgoing` what cannot go at once.
+    fn poll_read(&mut self, stream: &mut Stream, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        self.outgoing = Bytes::new();
         SCRATCH.with_borrow_mut(|scratch| {
             scratch.clear();
             // With its frame's header it then fits one VSOCK packet.
-            scratch.reserve_exact(CHUNK - 9);
+            scratch.reserve_exact(CHUNK - frame::HEADER);
             let length = ready!(poll_read_buf(Pin::new(&mut self.socket), cx, scratch))?;
-            Poll::Ready(Ok(if length >= BULK {
-                std::mem::take(scratch).into()
-            } else {
-                Bytes::copy_from_slice(scratch)
-            }))
+            let mut rest = &scratch[..];
+            if length >= BULK {
+                self.outgoing = std::mem::take(scratch).into();
+            } else if stream.poll_send(cx, &mut rest).is_pending() {
+                self.outgoing = Bytes::copy_from_slice(rest);
+            }
+            Poll::Ready(Ok(length))
         })
     }
 }

@@ -18,7 +18,6 @@ pub enum Kind {
     Headers = 1,
     Reset = 3,
     Settings = 4,
-    Ping = 6,
     GoAway = 7,
     Continuation = 9,
     Unknown = 200,
