@@ -88,7 +88,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         streams.push(events.reflect(writer).boxed());
         watched.push(Watched { mapped, api, pods });
     }
-    let controller = Controller { control, watched, owner: settings.name };
+    let controller = Controller { control, watched, owner: settings.name, index: Default::default() };
     let ready = async {
         controller.listed().await;
         readiness.set(true);
@@ -107,7 +107,7 @@ async fn follow(controller: &Controller, mut events: impl stream::Stream<Item = 
         let mut is_all_wanted = false;
         tokio::select! {
             Some(event) = events.next() => match event {
-                Ok(Event::Apply(pod)) => wanted.extend(pod::sandbox(&pod).map(Work::Sandbox)),
+                Ok(Event::Apply(pod)) => wanted.extend(controller.note(&pod).map(Work::Sandbox)),
                 Ok(Event::Delete(pod)) => {
                     wanted.extend(pod::sandbox(&pod).map(Work::Sandbox).into_iter().chain([Work::Forget]));
                     pod::sandbox(&pod).into_iter().for_each(|id| departed.entry(id).or_default().push(pod.clone()));
@@ -128,8 +128,9 @@ async fn follow(controller: &Controller, mut events: impl stream::Stream<Item = 
             _ = resync.tick() => is_all_wanted = true,
         }
         if is_all_wanted {
+            controller.index.take();
             let pods = controller.watched.iter().flat_map(|namespace| namespace.pods.state());
-            wanted.extend(pods.filter_map(|pod| pod::sandbox(&pod)).map(Work::Sandbox).chain([Work::Forget]));
+            wanted.extend(pods.filter_map(|pod| controller.note(&pod)).map(Work::Sandbox).chain([Work::Forget]));
         }
         let room = MOST_AT_ONCE - busy.len();
         for work in wanted.extract_if(|work| !busy.contains(work)).take(room).collect::<Vec<_>>() {

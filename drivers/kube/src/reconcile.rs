@@ -1,5 +1,8 @@
 //! Brings control into line with the pods as they are now.
 
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+
 use anyhow::Result;
 use hatchway_api::Code;
 use hatchway_api::execution::{ExecutionUpdate, Rest};
@@ -11,6 +14,7 @@ use hatchway_policy::route::State;
 use hatchway_policy::{SandboxId, Substrate};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
 
 use crate::{Watched, pod};
 
@@ -18,6 +22,8 @@ pub struct Controller {
     pub control: Client,
     pub watched: Vec<Watched>,
     pub owner: String,
+    /// Where each sandbox's pods are. It may also name some that have gone, or been given another label.
+    pub index: RefCell<HashMap<SandboxId, HashSet<ObjectRef<Pod>>>>,
 }
 
 impl Controller {
@@ -28,9 +34,19 @@ impl Controller {
         }
     }
 
+    /// Notes a pod in the index, and gives its sandbox.
+    pub fn note(&self, pod: &Pod) -> Option<SandboxId> {
+        let id = pod::sandbox(pod)?;
+        self.index.borrow_mut().entry(id.clone()).or_default().insert(ObjectRef::from_obj(pod));
+        Some(id)
+    }
+
     /// Of a sandbox's pods, the newest that is ready serves. `gone` are those that have just been deleted.
     pub async fn reconcile(&self, id: &SandboxId, gone: &[Pod]) -> Result<()> {
-        let pods = self.watched.iter().flat_map(|it| it.pods.state().into_iter().map(|pod| (pod, &it.mapped.tenant)));
+        let names = self.index.borrow().get(id).cloned().unwrap_or_default();
+        let pods = names
+            .iter()
+            .filter_map(|name| self.watched.iter().find_map(|it| Some((it.pods.get(name)?, &it.mapped.tenant))));
         let mut pods: Vec<_> = pods.filter(|(pod, _)| pod::sandbox(pod).as_ref() == Some(id)).collect();
         pods.sort_by_key(|(pod, _)| (pod.creation_timestamp(), pod.name_any()));
         let sandbox = match (self.control.sandbox(id).await, pods.iter().find(|(pod, _)| pod::is_ready(pod))) {
@@ -104,8 +120,7 @@ impl Controller {
             let Some(namespace) = self.watched.iter().find(|it| it.mapped.namespace == joined.namespace) else {
                 continue;
             };
-            let seen =
-                namespace.pods.get(&kube::runtime::reflector::ObjectRef::new(&joined.name).within(&joined.namespace));
+            let seen = namespace.pods.get(&ObjectRef::new(&joined.name).within(&joined.namespace));
             if seen.is_some_and(|pod| pod::uid(&pod).as_ref() == Some(&joined.uid)) {
                 continue;
             }
