@@ -107,8 +107,8 @@ pub async fn growth(programs: Programs) -> Result<String> {
         let visitor = arena.visitor(web, &arena.tokens(web, 1).await?[0]);
         load::flat_out(&visitor, &requests, |done| done >= requests.len()).await?;
 
-        // Until that use has been reported.
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        // Until that use has been reported, and the links that it went on have been pinged.
+        tokio::time::sleep(Duration::from_secs(6)).await;
         let idle = arena.cpu(hatchway, async {
             tokio::time::sleep(Duration::from_secs(10)).await;
             Ok(10)

@@ -136,11 +136,11 @@ async fn median_of(rounds: usize, measure: impl AsyncFn() -> Result<f64>) -> Res
     Ok(quantile(&values, 0.5))
 }
 
-/// The value that `share` of them are at or under.
+/// The value that `share` of them are at or under. The median of two is the lesser.
 fn quantile(values: &[f64], share: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+    sorted[((sorted.len() - 1) as f64 * share).round_ties_even() as usize]
 }
 
 /// The median, and the least and the greatest.

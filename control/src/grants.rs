@@ -12,14 +12,13 @@ use hatchway_policy::{Capability, Execution, Purpose, Reason};
 
 use crate::Control;
 use crate::failure::Outcome;
-use crate::store::TokenRow;
+use crate::store::{Db, TokenRow};
 
 const ROUTE_WAIT: Duration = Duration::from_secs(2);
 
 impl Control {
     /// The port's profile is left to the proxy and the gateway, which hear of its changes.
-    pub async fn grant(&self, request: &GrantRequest) -> Result<GrantAnswer> {
-        let mut db = self.store.read().await?;
+    pub async fn grant(&self, mut db: Db, request: &GrantRequest) -> Result<GrantAnswer> {
         let Some(digest) = request.token else {
             let row = db.sandbox(&request.sandbox).await?.filter(|row| row.state != State::Deleted);
             let Some(row) = row else { return Ok(GrantAnswer::Denied(Reason::NoCredential)) };

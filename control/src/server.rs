@@ -76,9 +76,8 @@ async fn connection(socket: TcpStream, place: Place, acceptor: TlsAcceptor, rout
     let peer = identity::peer_of(stream.get_ref().1);
     let most_calls = if peer.is_some() { MOST_CALLS } else { MOST_CLIENTS_CALLS };
     let (routes, place) = (TowerToHyperService::new(routes), Arc::new(place));
-    // A receiver's connection is never given up for being idle.
     if peer.is_some() {
-        place.begin(Instant::now());
+        place.keep();
         _ = place.make_known();
     }
     let service = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {

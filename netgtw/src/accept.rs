@@ -13,7 +13,7 @@ use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::socket::Socket;
 use hatchway_tunnel::{Broken, TLS_BUFFER};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::manager::Manager;
@@ -47,7 +47,7 @@ async fn connection(manager: Arc<Manager>, acceptor: TlsAcceptor, socket: TcpStr
     let Some(peer) = identity::peer_of(stream.get_ref().1).filter(|peer| peer.role == ReceiverRole::Proxy) else {
         anyhow::bail!("its certificate is not a proxy's");
     };
-    place.begin(Instant::now());
+    place.keep();
     anyhow::ensure!(place.make_known().is_ok(), "no descriptor is left for it");
     let mut trust = manager.node.trust_changes();
     let revoked = async { while !manager.node.trust().rules.revokes(&peer) && trust.changed().await.is_ok() {} };

@@ -24,6 +24,17 @@ pub enum Next {
     GiveUp,
 }
 
+/// What went unanswered.
+#[derive(Debug, Clone, Copy)]
+pub enum Sent<'a> {
+    Request {
+        method: &'a str,
+        has_body: bool,
+    },
+    /// A control operation that changes nothing, such as a stat.
+    Look,
+}
+
 impl Tries {
     /// `cached` is the route that the proxy holds now, which may have changed since it chose `rejected`.
     pub fn after_rejection(&mut self, rejection: Rejection, rejected: &Execution, cached: &Route) -> Next {
@@ -42,8 +53,9 @@ impl Tries {
     }
 
     /// After a request was sent and no response came.
-    pub fn may_replay(&mut self, method: &str, has_body: bool) -> bool {
-        !has_body && matches!(method, "GET" | "HEAD" | "OPTIONS") && spend(&mut self.replayed)
+    pub fn may_replay(&mut self, sent: Sent<'_>) -> bool {
+        matches!(sent, Sent::Look | Sent::Request { method: "GET" | "HEAD" | "OPTIONS", has_body: false })
+            && spend(&mut self.replayed)
     }
 }
 
@@ -82,10 +94,10 @@ mod tests {
     fn only_a_safe_request_without_a_body_is_replayed_and_only_once() {
         let mut tries = Tries::default();
         for method in ["POST", "PUT", "PATCH", "DELETE"] {
-            assert!(!tries.may_replay(method, false));
+            assert!(!tries.may_replay(Sent::Request { method, has_body: false }));
         }
-        assert!(!tries.may_replay("GET", true));
-        assert!(tries.may_replay("GET", false));
-        assert!(!tries.may_replay("GET", false));
+        assert!(!tries.may_replay(Sent::Request { method: "GET", has_body: true }));
+        assert!(tries.may_replay(Sent::Request { method: "GET", has_body: false }));
+        assert!(!tries.may_replay(Sent::Look) && Tries::default().may_replay(Sent::Look));
     }
 }

@@ -14,7 +14,7 @@ use hatchway_tunnel::read_ahead::ReadAhead;
 use hatchway_tunnel::socket::Socket;
 use http::StatusCode;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::{Sleep, sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
@@ -49,7 +49,7 @@ impl ClientIo {
 
     /// From here on it carries no HTTP, and is never idle.
     pub fn upgraded(self) -> Self {
-        self.visit.place.begin(Instant::now());
+        self.visit.place.keep();
         self.visit.conduct.acquit();
         Self { is_http1: false, ..self }
     }

@@ -48,7 +48,7 @@ pub fn respond(request: Request<Incoming>, visit: &Arc<Visit>) -> impl Future<Ou
             }
             Err(refusal) => {
                 serving.is_fruitless = refusal.status.is_client_error();
-                is_last |= refusal.reason.starts_with("max_connections");
+                is_last |= refusal.is_last;
                 Box::pin(receipt.refused(refusal, serving)).await
             }
         };

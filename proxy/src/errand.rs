@@ -7,6 +7,7 @@ use bytes::Bytes;
 use hatchway_api::now;
 use hatchway_policy::Time;
 use hatchway_policy::grant::Pass;
+use hatchway_policy::replay::Sent;
 use http::{Method, Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
@@ -91,7 +92,12 @@ impl<'a> Errand<'a> {
         &mut self,
         Exchange { method, mut upload, upgrade, only_looks }: Exchange,
     ) -> Result<Answered, Refusal> {
-        let (core, has_body) = (self.core, upload.has_body());
+        let core = self.core;
+        let sent = if only_looks {
+            Sent::Look
+        } else {
+            Sent::Request { method: method.as_str(), has_body: upload.has_body() }
+        };
         // A WebSocket always gets a tunnel of its own, and so does a replay.
         let mut may_reuse = upgrade.is_none();
         loop {
@@ -120,9 +126,7 @@ impl<'a> Errand<'a> {
                 (Unanswered::Unsent(_), _) => return Err(Refusal::closed_early()),
                 (Unanswered::Cut(cut), _) => return Err(cut.into()),
                 (Unanswered::TimedOut, _) => return Err(Refusal::timed_out()),
-                (Unanswered::Lost, Some(spare))
-                    if tries.may_replay(if only_looks { "GET" } else { method.as_str() }, has_body) =>
-                {
+                (Unanswered::Lost, Some(spare)) if tries.may_replay(sent) => {
                     may_reuse = false;
                     spare
                 }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use hatchway_policy::replay::Sent;
 use hatchway_policy::{Signed, Time};
 use hatchway_tunnel::{CHUNK, WINDOW};
 use http::{Request, Response};
@@ -121,7 +122,9 @@ pub async fn exchange(
             None if accept::breach(failure.error()).is_some() => {
                 return Err(Refusal::bad_response("the app does not speak HTTP/2 without TLS"));
             }
-            None if tries.may_replay(head.method().as_str(), has_body) => head.clone().map(|()| Upload::default()),
+            None if tries.may_replay(Sent::Request { method: head.method().as_str(), has_body }) => {
+                head.clone().map(|()| Upload::default())
+            }
             None => return Err(Refusal::outcome_unknown()),
         };
         errand.set_out_again();

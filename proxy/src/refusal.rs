@@ -15,11 +15,13 @@ pub struct Refusal {
     /// For the log.
     pub reason: &'static str,
     pub detail: &'static str,
+    /// Whether an HTTP/1.1 connection is closed behind it.
+    pub is_last: bool,
 }
 
 impl Refusal {
     pub const fn new(code: Code, reason: &'static str, detail: &'static str) -> Self {
-        Self { code, status: code.status(), reason, detail }
+        Self { code, status: code.status(), reason, detail, is_last: false }
     }
 
     pub const fn bad_request(detail: &'static str) -> Self {
@@ -67,7 +69,7 @@ impl Refusal {
 
     /// Logs it, and makes the response.
     pub fn answer(self, form: Form, sandbox: Option<&str>) -> Response<Bytes> {
-        let Self { code, status, reason, detail } = self;
+        let Self { code, status, reason, detail, .. } = self;
         let problem = Problem::new(code, detail).with_status(status);
         hatchway_node::limited!(info, request_id = problem.request_id, %code, reason, sandbox, "refused a request");
         if code == Code::OverLimit {
@@ -105,7 +107,7 @@ impl From<Overdrawn> for Refusal {
 impl From<Full> for Refusal {
     fn from(Full(limit): Full) -> Self {
         let detail = "too many connections are in use (--max-connections, --max-connections-per-address)";
-        Self::new(Code::OverLimit, limit, detail)
+        Self { is_last: true, ..Self::new(Code::OverLimit, limit, detail) }
     }
 }
 

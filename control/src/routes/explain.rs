@@ -34,15 +34,11 @@ async fn explain_credential(
 ) -> Outcome<Json<Explanation>> {
     let mut db = control.store.read().await?;
     let (route, policy) = (caller.sandbox(&mut db, &id).await?.route(), db.rules().await?.policy);
-    drop(db);
     let credential = hatchway_api::Secret::from(credential.expose());
     let mut checks = Checks { made: Vec::new(), route, policy, purpose };
     let passed = if credential.expose().starts_with(TOKEN_PREFIX) {
-        checks.token(
-            control
-                .grant(&GrantRequest { token: Some(credential.digest()), sandbox: id, purpose, first: false })
-                .await?,
-        )
+        let request = GrantRequest { token: Some(credential.digest()), sandbox: id, purpose, first: false };
+        checks.token(control.grant(db, &request).await?)
     } else {
         checks.capability(credential.expose(), &control.keys.load().bundle)
     };

@@ -48,8 +48,9 @@ async fn grant(
     Body(request): Body<GrantRequest>,
 ) -> Outcome<Json<GrantAnswer>> {
     let _turn = if request.first { control.token_lookups.acquire().await.ok() } else { None };
-    Member::load(&mut control.store.read().await?, &peer).await?.must_be(Proxy)?;
-    Ok(Json(control.grant(&request).await?))
+    let mut db = control.store.read().await?;
+    Member::load(&mut db, &peer).await?.must_be(Proxy)?;
+    Ok(Json(control.grant(db, &request).await?))
 }
 
 async fn signer(

@@ -6,8 +6,7 @@ use anyhow::Result;
 use hatchway_api::now;
 use hatchway_api::secret::random_hex;
 use hatchway_node::files;
-use hatchway_node::identity::new_key;
-use hatchway_node::identity::{certified_key, expiry};
+use hatchway_node::identity::{certified_key, expiry, new_key};
 use rcgen::*;
 
 use crate::directory::Directory;

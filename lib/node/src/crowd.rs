@@ -214,6 +214,11 @@ impl Place {
         self.used.begun.fetch_add(1, Relaxed).saturating_sub(self.used.ended.load(Relaxed))
     }
 
+    /// From here on it is never given up for being idle.
+    pub fn keep(&self) {
+        self.used.begun.fetch_add(1, Relaxed);
+    }
+
     pub fn end(&self) {
         self.used.ended.fetch_add(1, Relaxed);
     }
