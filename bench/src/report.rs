@@ -18,13 +18,10 @@ pub struct Row {
 }
 
 impl Row {
-    fn median(&self, contender: usize) -> f64 {
-        quantile(&self.samples[contender].iter().map(Sample::whole).collect::<Vec<_>>(), 0.5)
-    }
-
-    /// Over 1 is better than nginx.
+    /// Over 1 is better than nginx. It is taken within each round, since a machine's speed drifts between them.
     fn ratio(&self, contender: usize) -> f64 {
-        self.median(1) / self.median(contender)
+        let rounds = self.samples[1].iter().zip(self.samples[contender].iter().cycle());
+        quantile(&rounds.map(|(nginx, own)| nginx.whole() / own.whole()).collect::<Vec<_>>(), 0.5)
     }
 
     fn cell(&self, contender: usize) -> String {
