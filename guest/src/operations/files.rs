@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use hatchway_api::guest::files::{At, Entry, Found, Kind, Listing, Move};
 use hatchway_api::guest::rpc::{Empty, Fault, FaultCode};
-use hatchway_transfer::{PARTIAL_PREFIX, at};
+use hatchway_transfer::{at, is_partial};
 use walkdir::WalkDir;
 
 use super::users::{self, User};
@@ -38,9 +38,12 @@ pub fn list(user: &User, At { path, depth, .. }: At) -> Result<Listing, Fault> {
         if entries.len() == MOST_LISTED {
             return Err(FaultCode::ResourceExhausted.saying(format!("a listing holds {MOST_LISTED} entries at most")));
         }
-        let is_partial = found.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes());
         entries.extend(
-            found.metadata().ok().filter(|_| !is_partial).map(|metadata| entry(found.path(), &metadata, &names)),
+            found
+                .metadata()
+                .ok()
+                .filter(|_| !is_partial(found.path()))
+                .map(|metadata| entry(found.path(), &metadata, &names)),
         );
     }
     Ok(Listing { entries })

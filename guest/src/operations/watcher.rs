@@ -12,7 +12,7 @@ use std::sync::Arc;
 use hatchway_api::guest::files::{At, Change, Event};
 use hatchway_api::guest::rpc::{Fault, FaultCode};
 use hatchway_api::secret::random_hex;
-use hatchway_transfer::{PARTIAL_PREFIX, at};
+use hatchway_transfer::{at, is_partial};
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
@@ -167,8 +167,6 @@ impl Tree {
     }
 
     fn note(&mut self, path: &Path, flags: ReadFlags, cookie: u32, seen: &mut Vec<Seen>) -> Result<(), Fault> {
-        let is_partial =
-            |path: &Path| path.file_name().is_some_and(|name| name.as_bytes().starts_with(PARTIAL_PREFIX.as_bytes()));
         let mut tell = |path: &Path, change| {
             seen.extend(
                 (!is_partial(path)).then(|| Seen::Changed(Event { name: path.to_string_lossy().into_owned(), change })),

@@ -10,7 +10,7 @@ mod replace;
 use std::io;
 use std::path::Path;
 
-pub use replace::{PARTIAL_PREFIX, replace};
+pub use replace::{is_partial, replace};
 
 /// Names the file in an error, and keeps the error's kind.
 pub fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {

@@ -6,7 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 /// How the name of a file begins while it is being written.
-pub const PARTIAL_PREFIX: &str = ".hatchway-partial-";
+const PARTIAL_PREFIX: &str = ".hatchway-partial-";
+
+/// Whether it is a file that [`replace`] is still writing.
+pub fn is_partial(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()))
+}
 
 /// `mode` is for a new file: one that is replaced keeps its own. A link at `path` is replaced, and not followed.
 pub fn replace(path: &Path, mode: u32, contents: &mut impl BufRead) -> io::Result<()> {
