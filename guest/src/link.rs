@@ -48,9 +48,11 @@ impl Guest {
         let serving = AbortOnDropHandle::new(tokio::spawn(serving));
         // Timed from here, and not from the park: the sandbox may have been frozen in between.
         let expiry = async {
-            sleep(hold).await;
-            if !link.is_draining() {
-                self.parked.reset(&unclaimed);
+            if !unclaimed.is_empty() {
+                sleep(hold).await;
+                if !link.is_draining() {
+                    self.parked.reset(&unclaimed);
+                }
             }
             replaced.cancelled().await;
         };

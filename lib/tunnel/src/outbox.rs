@@ -8,9 +8,9 @@ use std::task::{Context, Poll, Waker, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 
-use crate::BULK;
 use crate::coalesce::Gathering;
 use crate::frame::{HEADER, Kind};
+use crate::{BULK, CHUNK};
 
 /// Data waits for its turn, but other frames cannot. This is room for a call on every tunnel at once.
 const MOST_UNSENT: usize = 8 << 20;
@@ -92,6 +92,8 @@ impl Outbox {
         match self.sealed.front_mut() {
             Some(piece) => piece.advance(count),
             None if count < self.tail.len() => self.tail.advance(count),
+            // What a burst took is given back.
+            None if self.tail.capacity() > 2 * CHUNK => self.tail = BytesMut::new(),
             None => self.tail.clear(),
         }
     }

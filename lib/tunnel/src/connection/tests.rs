@@ -26,7 +26,7 @@ impl Peer {
     async fn hear(&mut self, wanted: Kind) -> Frame {
         let mut decoder = Decoder::default();
         loop {
-            let byte = [self.0.read_u8().await.unwrap()];
+            let byte = [timeout(100 * SECOND, self.0.read_u8()).await.unwrap().unwrap()];
             if let Some(frame) = decoder.next(&mut &byte[..]).unwrap().filter(|frame| frame.kind == Some(wanted)) {
                 return frame;
             }
