@@ -5,7 +5,7 @@ use crate::{Broken, CHUNK};
 
 pub const HEADER: usize = 12;
 
-/// A frame's number is its tunnel's, unless its kind says otherwise.
+/// In the order of their codes. A frame's number is its tunnel's, unless its kind says otherwise.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     /// The first from each end. Its number is the version.

@@ -1,4 +1,4 @@
-//! Tunnels: streams that share a connection. Each carries one connection's bytes and can be parked and resumed under it.
+//! Tunnels: streams that share a socket. Each carries one connection's bytes, and can be parked and resumed under it.
 //!
 //! Start at [`stream`], the end of a tunnel that all three hops hold. [`relay`] moves bytes between two of them and
 //! [`splice`] between one and a socket. [`open`] has the messages, and [`connection`] moves the [`frame`]s beneath them.

@@ -37,7 +37,7 @@ pub struct Stream {
     peer_end: Option<Ending>,
 }
 
-/// How one half of a tunnel ends. It comes after all the data. A half that stops without one
+/// How one half of a tunnel ends, in the order of their codes. It comes after all the data. A half that stops without one
 /// is broken, so nothing cut short looks whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
