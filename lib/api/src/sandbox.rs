@@ -88,6 +88,8 @@ pub struct NewSandbox {
 pub struct SandboxUpdate {
     /// `null` opens every port.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    // A profile can itself be null, and a null that matches both sides of a `oneOf` is invalid.
+    #[schema(value_type = Profile)]
     pub ports: Option<Profile>,
     /// The ports that need no credential.
     pub public: Option<Vec<u16>>,
