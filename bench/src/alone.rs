@@ -14,6 +14,7 @@ use http::Version;
 
 use crate::arena::{Arena, MANY};
 use crate::load::{self, Line};
+use crate::peers::Peer;
 use crate::report::{figure, table};
 use crate::{median_of, quantile};
 
@@ -88,7 +89,7 @@ pub async fn sundry(programs: Programs) -> Result<String> {
 
 /// The same request, move and revocation, among a tenth of the sandboxes, tokens and streams and then among all.
 pub async fn growth(programs: Programs) -> Result<String> {
-    let arena = Arena::start(programs, &[]).await?;
+    let arena = Arena::start(programs, &[Peer::Nginx]).await?;
     let (hatchway, operator, web) = (&arena.contenders[0], &arena.up.operator, arena.site("web"));
     // Moved by hand, since `up`'s own driver looks at every process on the machine to freeze a sandbox.
     let moved = Manual::create(&arena.up, "moved").await;
@@ -114,8 +115,16 @@ pub async fn growth(programs: Programs) -> Result<String> {
             Ok(10)
         });
         let idle = idle.await?.whole() / 1e4;
-        let request = median_of(5, async || {
-            Ok(arena.cpu(hatchway, load::h2load(&visitor, Version::HTTP_11, 1024, 50_000, &[])).await?.whole())
+        // Beside nginx, which has not grown, since the machine's speed drifts by more than is looked for.
+        let request = median_of(7, async || {
+            let mut costs = Vec::new();
+            for contender in &arena.contenders {
+                let visitor = arena.pinned("web", Protocol::Http, contender).await?;
+                costs.push(
+                    arena.cpu(contender, load::h2load(&visitor, Version::HTTP_11, 1024, 30_000, &[])).await?.whole(),
+                );
+            }
+            Ok(100.0 * costs[0] / costs[1])
         })
         .await?;
         let moving = median_of(21, async || {
@@ -143,7 +152,7 @@ pub async fn growth(programs: Programs) -> Result<String> {
         "sandboxes",
         "grants",
         "streams",
-        "a request, µs of CPU",
+        "a request, % of nginx's CPU",
         "a move, ms",
         "a revocation, ms",
         "idle, % of a core",

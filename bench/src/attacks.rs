@@ -9,6 +9,7 @@ use hatchway_testkit::Programs;
 use hatchway_testkit::hostile::Attack;
 use hatchway_testkit::web::Visitor;
 use tokio::net::TcpSocket;
+use tokio::sync::oneshot::{self, Sender};
 
 use crate::arena::Arena;
 use crate::report::{figure, table};
@@ -44,6 +45,7 @@ pub async fn run(programs: Programs, selection: &Selection) -> Result<String> {
             continue;
         }
         let (quiet, hostile) = (p99().await?, Visitor { source: [127, 0, 0, number].into(), ..hostile.clone() });
+        let (filling, is_under_way) = oneshot::channel();
         let attacking = async move {
             // It stands for another machine, and so gives way to the good client and the app, whose core it shares.
             let thread = nix::unistd::gettid().to_string();
@@ -53,8 +55,9 @@ pub async fn run(programs: Programs, selection: &Selection) -> Result<String> {
             );
             let attack = match trouble {
                 Trouble::Attack(attack) => attack,
-                Trouble::Crowd { a_second } => return crowd(&hostile, a_second).await,
+                Trouble::Crowd { a_second } => return crowd(&hostile, a_second, filling).await,
             };
+            drop(filling);
             let count =
                 if matches!(attack, Attack::DrippedHeads | Attack::DrippedBodies) { DRIPPERS } else { ATTACKERS };
             let again_and_again = async |_| loop {
@@ -63,6 +66,7 @@ pub async fn run(programs: Programs, selection: &Selection) -> Result<String> {
             try_join_all((0..count).map(again_and_again)).await.map(|_: Vec<()>| ())
         };
         let attacked = beside(attacking, async {
+            _ = is_under_way.await;
             // Until its allowance is spent.
             tokio::time::sleep(Duration::from_secs(3)).await;
             p99().await
@@ -73,9 +77,9 @@ pub async fn run(programs: Programs, selection: &Selection) -> Result<String> {
     Ok(table(&["attack", "p99 before, µs", "p99 during, µs", "ratio"], rows))
 }
 
-/// Fills the proxy with silent connections, and then goes on making more.
-async fn crowd(hostile: &Visitor, a_second: f64) -> Result<()> {
-    let mut silent = VecDeque::new();
+/// Fills the proxy with silent connections, drops `filling`, and then goes on making more.
+async fn crowd(hostile: &Visitor, a_second: f64, filling: Sender<()>) -> Result<()> {
+    let (mut silent, mut filling) = (VecDeque::new(), Some(filling));
     loop {
         let socket = TcpSocket::new_v4()?;
         // From many addresses, so that the ports do not run out.
@@ -83,7 +87,7 @@ async fn crowd(hostile: &Visitor, a_second: f64) -> Result<()> {
         socket.set_zero_linger()?;
         silent.push_back(socket.connect(hostile.proxy).await?);
         if silent.len() > SILENT {
-            silent.pop_front();
+            drop((silent.pop_front(), filling.take()));
             std::thread::sleep(Duration::from_secs_f64(1.0 / a_second));
         }
     }
