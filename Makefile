@@ -22,7 +22,7 @@ apt = dpkg -s $(1) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq \
 # Has cargo run a suite as root, with these variables.
 as_root = --config 'target."cfg(unix)".runner = "$(SUDO) env $(1)"'
 
-.PHONY: lint guest vm test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity soak fuzz test-security
+.PHONY: lint guest vm ssh test-outside test-e2b test-apps test-vm test-fleet dist bench-vm bench-operations bench bench-moves bench-capacity soak fuzz test-security
 
 lint: $(VENV)/installed $(JS)/copied
 	cargo fmt --all --check
@@ -43,8 +43,8 @@ test-e2b: $(VENV)/installed $(JS)/copied
 	cargo build --locked --examples
 	cargo test --locked --test outside e2b::
 
-test-apps: $(VENV)/installed $(JS)/copied target/sshd/usr
-	$(call apt,chromium openssh-client postgresql)
+test-apps: $(VENV)/installed $(JS)/copied ssh
+	$(call apt,chromium postgresql)
 	cargo build --locked --examples
 	test $$(cargo test --locked --test e2e -- --list --exact $(FIELD_TESTS) | grep -c ': test$$') = $(words $(FIELD_TESTS))
 	cargo test --locked --test e2e -- --exact $(FIELD_TESTS)
@@ -77,7 +77,7 @@ test-fleet: dist target/kube/bin/helm
 	@# Cargo takes sources from git never to change, and would reuse an earlier snapshot's crates.
 	rm -rf target/installing/debug/.fingerprint/hatchway*
 	cargo install --locked --force --git file://$(CURDIR)/target/source.git hatchway --profile $(PROFILE) \
-		--root target/installed --target-dir target/installing
+		--root target/installed --target-dir target/installing --config 'profile.dev.package."*".opt-level=0'
 	cargo build --locked --examples
 	cargo test --locked --test fleet $(call as_root,E2E_TESTS='"$$($(E2E_TESTS))"')
 
@@ -96,9 +96,7 @@ bench:
 	$(call apt,nginx-light libnginx-mod-http-lua lua-cjson libsodium23 nghttp2-client haproxy postgresql)
 	$(BENCH) tables --docs docs
 
-bench-operations:
-	$(call apt,openssh-client)
-	$(MAKE) target/sshd/usr
+bench-operations: ssh
 	$(BENCH) operations
 
 bench-moves:
@@ -126,9 +124,13 @@ target/cargo-fuzz/bin/cargo-fuzz:
 soak:
 	$(BENCH) soak
 
+# A server that root runs demands this user.
+ssh: target/sshd/usr
+	$(call apt,openssh-client libwrap0)
+	test -n "$(SUDO)" || id sshd >/dev/null 2>&1 || useradd --system --home-dir /run/sshd --shell /usr/sbin/nologin sshd
+
 # Unpacked and not installed, since installing it would start a server.
 target/sshd/usr:
-	$(call apt,libwrap0)
 	apt-cache show openssh-server >/dev/null 2>&1 || $(SUDO) apt-get update -qq
 	mkdir -p target/sshd && cd target/sshd && apt-get -qq download openssh-server && dpkg-deb --extract *.deb .
 
