@@ -173,8 +173,7 @@ impl Arena {
         let count = tokio::time::timeout(Duration::from_secs(180), work).await?.context(contender.name)?;
         let mut sample = Sample::default();
         for ((role, pid), before) in hops.into_iter().zip(before) {
-            *sample.0.entry(role).or_default() +=
-                cost(pid).cpu.saturating_sub(before).as_secs_f64() * 1e6 / count as f64;
+            *sample.0.entry(role).or_default() += (cost(pid).cpu - before).as_secs_f64() * 1e6 / count as f64;
         }
         Ok(sample)
     }

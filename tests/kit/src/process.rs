@@ -8,6 +8,7 @@ use std::time::Duration;
 
 pub use nix::sys::signal::Signal;
 use nix::sys::signal::kill;
+use nix::time::ClockId;
 use nix::unistd::Pid;
 use procfs::process::Process;
 use serde::de::DeserializeOwned;
@@ -105,7 +106,7 @@ pub fn family(pid: i32) -> Vec<i32> {
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Cost {
-    /// User and system time, of the threads that it has now.
+    /// User and system time, with that of threads which have ended.
     pub cpu: Duration,
     /// In bytes, as are the next two.
     pub resident: u64,
@@ -117,10 +118,10 @@ pub struct Cost {
 
 pub fn cost(pid: i32) -> Cost {
     let process = Process::new(pid).unwrap();
-    let (threads, status) = (process.tasks().unwrap().flatten(), process.status().unwrap());
+    let (clock, status) = (ClockId::pid_cpu_clock_id(Pid::from_raw(pid)).unwrap(), process.status().unwrap());
     let bytes = |kibibytes: Option<u64>| kibibytes.unwrap() * 1024;
     Cost {
-        cpu: Duration::from_nanos(threads.flat_map(|thread| thread.schedstat()).map(|it| it.sum_exec_runtime).sum()),
+        cpu: clock.now().unwrap().into(),
         resident: bytes(status.vmrss),
         peak_resident: bytes(status.vmhwm),
         private: bytes(status.rssanon),
